@@ -1,0 +1,1 @@
+"""Routing replay, expert statistics and load balancing for Megatron-Core."""

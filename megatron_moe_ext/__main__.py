@@ -1,0 +1,3 @@
+from megatron_moe_ext.cli import main
+
+main(prog_name="moe-ext")

@@ -1,0 +1,39 @@
+"""The `moe-ext` command. It exits 0 on success, 1 when a check finds a fault, 2 on bad input."""
+
+import importlib
+import warnings
+from typing import Any
+
+import click
+
+from megatron_moe_ext.cli._output import note
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+
+_COMMANDS = ["demo", "replay", "train", "check", "stats", "plan", "compare"]
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs, and turns bad input into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return importlib.import_module(f"{__name__}._{name}").command if name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("default", MoeExtWarning)
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            try:
+                return super().invoke(ctx)
+            except MoeExtError as error:
+                note(f"Error: {error}")
+                ctx.exit(2)
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="megatron-moe-ext")
+def main() -> None:
+    """Routing replay, expert statistics and load balancing for Megatron-Core."""

@@ -1,0 +1,1 @@
+"""Routes and rollouts: what an inference engine chose for each token. Needs numpy only."""
