@@ -1,0 +1,1 @@
+"""Planners and placements: arrays in, arrays out."""

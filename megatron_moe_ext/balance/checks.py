@@ -1,0 +1,86 @@
+"""Checks of the numbers that planners, placements and statistics are given."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from megatron_moe_ext.errors import MoeExtError
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise MoeExtError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def number_array(name: str, value: Any, *, integers: bool = False) -> np.ndarray:
+    """An array, a tensor on any device, or nested lists of either, as a numpy array."""
+    try:
+        array = np.asarray(_on_host(value))
+    except (ValueError, TypeError, RuntimeError):
+        raise MoeExtError(
+            f"{name} is not a rectangular array. Give rows of numbers, all equally long."
+        ) from None
+    if array.size == 0:
+        raise MoeExtError(f"{name} is empty. Give at least one layer.")
+    if array.dtype.kind not in ("iu" if integers else "iuf"):
+        wanted = "integers" if integers else "numbers"
+        raise MoeExtError(f"{name} holds {array.dtype.name} values. Give {wanted} only.")
+    return array
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        return [_on_host(row) for row in value]
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.double() if value.is_floating_point() else value).numpy()  # numpy has no bf16
+    return value
+
+
+def load_array(name: str, value: Any) -> np.ndarray:
+    """Token counts of any shape: finite and not negative."""
+    array = number_array(name, value)
+    bad = ~(np.isfinite(array) & (array >= 0))
+    if bad.any():
+        place = np.argwhere(bad)[0].tolist()
+        raise MoeExtError(
+            f"{name} holds {array[tuple(place)]} at {place}. Loads are token counts: they must be "
+            "finite and not negative."
+        )
+    return array
+
+
+def counts_array(value: Any, **axes: int) -> np.ndarray:
+    """One step's token counts as int64, with exactly the named axes."""
+    counts = load_array("counts", number_array("counts", value, integers=True))
+    if counts.shape != tuple(axes.values()):
+        wanted = ", ".join(f"{size} {name}" for name, size in axes.items())
+        raise MoeExtError(f"counts has the shape {list(counts.shape)}. Give [{wanted}].")
+    return counts.astype(np.int64, copy=False)
+
+
+def layer_numbers(layers: Any, num_model_layers: int | None) -> tuple[int, ...]:
+    """The model's own numbers of its MoE layers: rising, and counted from 0."""
+    if not isinstance(layers, Iterable):
+        raise MoeExtError(f"layers is {layers!r}. Give each MoE layer's number, as range(3, 61).")
+    numbers = tuple(whole_number("A layer number", layer, 0) for layer in _on_host(layers))
+    if not numbers or list(numbers) != sorted(set(numbers)):
+        raise MoeExtError(f"layers is {list(numbers)}. List each MoE layer once, in rising order.")
+    if num_model_layers is not None and numbers[-1] >= num_model_layers:
+        raise MoeExtError(
+            f"There is a layer {numbers[-1]}, but the model has {num_model_layers} layers. Count "
+            "layers from 0, and leave MTP layers out."
+        )
+    return numbers
+
+
+def slots_per_rank(num_slots: int, num_ranks: int) -> int:
+    if num_slots % num_ranks:
+        raise MoeExtError(
+            f"{num_slots} slots do not divide over {num_ranks} ranks. Use a multiple of the rank "
+            f"count, such as {num_slots + -num_slots % num_ranks}."
+        )
+    return num_slots // num_ranks
