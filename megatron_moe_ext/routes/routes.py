@@ -3,19 +3,23 @@
 Shapes: T tokens, L layers (all decoder layers, or the MoE layers only), K experts per token.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.routes._packing import pack, restore_gaps
+from megatron_moe_ext.routes._payload import (
+    as_array,
+    as_count,
+    as_ids,
+    check_size,
+    decode,
+    decode_raw,
+)
 
-
-def as_array(value: Any) -> np.ndarray:
-    """An array from an array, nested lists or a tensor on any device."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()
-    return np.asarray(value)
+__all__ = ["Routes", "as_array", "has_route"]
 
 
 def has_route(ids: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -29,8 +33,14 @@ def has_route(ids: np.ndarray, axis: int = -1) -> np.ndarray:
     return routed
 
 
+def spans(mask: np.ndarray) -> list[range]:
+    """The runs of True in a 1-D mask."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
 class Routes:
-    """The experts that each token of one sequence used in each layer.
+    """The experts that each token of one sequence used in each layer. Immutable.
 
     Args:
         expert_ids: `[rows, L, K]` of any integer type, with -1 where there is no route. Row i
@@ -39,36 +49,87 @@ class Routes:
     """
 
     def __init__(self, expert_ids: Any, *, num_tokens: int | None = None) -> None:
-        try:
-            ids = as_array(expert_ids)
-        except ValueError:
-            raise MoeExtError("expert_ids is ragged. Pass [rows, layers, topk].") from None
-        if ids.dtype.kind not in "iu":
-            raise MoeExtError(f"expert_ids holds {ids.dtype} values. Pass integer expert ids.")
-        if ids.ndim != 3 or 0 in ids.shape[1:]:
-            raise MoeExtError(f"expert_ids has shape {ids.shape}. Pass [rows, layers, topk].")
+        ids = as_ids(expert_ids, "expert_ids")
         rows = len(ids)
-        tokens = rows if num_tokens is None else int(num_tokens)
+        tokens = rows if num_tokens is None else as_count(num_tokens, "num_tokens")
         if rows not in (tokens, tokens - 1):
             raise MoeExtError(
                 f"expert_ids has {rows} rows for {tokens} tokens, where {tokens} or {tokens - 1} "
                 "are needed. If the tokens were cut, call truncate() on the whole routes."
             )
-        low, high = (int(ids.min()), int(ids.max())) if rows else (-1, -1)
+        self._fill(ids, tokens, start=0)
+
+    def _fill(self, ids: np.ndarray, tokens: int, start: int) -> None:
+        check_size(tokens, *ids.shape[1:])
+        low, high = (int(ids.min()), int(ids.max())) if len(ids) else (-1, -1)
         if low < -1 or high > np.iinfo(np.int32).max:
             raise MoeExtError(
-                f"expert_ids holds {low if low < -1 else high}, which is no expert id. "
+                f"the routes hold {low if low < -1 else high}, which is no expert id. "
                 "Use -1 where there is no route."
             )
         dtype = np.int16 if high <= np.iinfo(np.int16).max else np.int32
         self._ids: np.ndarray = np.empty((tokens, *ids.shape[1:]), dtype)
-        self._ids[:rows] = ids
-        self._ids[rows:] = -1
+        self._ids[:start] = -1
+        self._ids[start : start + len(ids)] = ids
+        self._ids[start + len(ids) :] = -1
         self._ids.flags.writeable = False
         self._max_id = high
         # Layer columns that belong to another pipeline stage or were not loaded. Replay refuses
         # them, where a plain -1 would route live.
         self._absent_layers: frozenset[int] = frozenset()
+
+    @classmethod
+    def from_vllm(cls, payload: Any, *, num_tokens: int, start: int = 0) -> "Routes":
+        """Read vLLM's `routed_experts`: an array, nested lists or the base64 of a `.npy` file.
+
+        Args:
+            payload: `[T - 1 - start, L, K]`. Megatron's `routing_indices` are read too.
+            num_tokens: T, prompt and generated tokens together.
+            start: The request's `routed_experts_prompt_start`. Earlier tokens get no route.
+        """
+        return cls._from_engine(decode(payload), num_tokens, start)
+
+    @classmethod
+    def from_sglang(
+        cls, payload: Any, *, num_tokens: int, num_layers: int, topk: int, start: int = 0
+    ) -> "Routes":
+        """Read SGLang's `routed_experts`: base64 of int32 bytes, or the array decoded from it.
+
+        Args:
+            payload: `(T - 1 - start) * num_layers * topk` ids.
+            num_tokens: T, prompt and generated tokens together.
+            num_layers: All decoder layers, dense ones too.
+            topk: Routed experts per token.
+            start: The request's `routed_experts_start_len`. For its -1, pass the prompt's
+                length minus one.
+        """
+        ids = decode_raw(payload, as_count(num_layers, "num_layers"), as_count(topk, "topk"))
+        return cls._from_engine(ids, num_tokens, start)
+
+    @classmethod
+    def _from_engine(cls, ids: np.ndarray, num_tokens: int, start: int) -> "Routes":
+        tokens, start = as_count(num_tokens, "num_tokens"), as_count(start, "start")
+        needed = tokens - 1 - start
+        if needed < 0:
+            raise MoeExtError(
+                f"the start offset {start} leaves no rows of {tokens} tokens. Count the prompt's "
+                "tokens and the generated ones."
+            )
+        if len(ids) != needed:
+            remedy = (
+                "Replies do not echo the start offset: pass the request's as `start` (vLLM's "
+                "routed_experts_prompt_start, SGLang's routed_experts_start_len). "
+                f"{tokens - 1 - len(ids)} would fit."
+                if len(ids) < tokens
+                else "Read the routes with all the engine's tokens, EOS included, then truncate()."
+            )
+            raise MoeExtError(
+                f"the routes have {len(ids)} rows, but {tokens} tokens with start offset {start} "
+                f"need {needed}. {remedy}"
+            )
+        routes = cls.__new__(cls)
+        routes._fill(ids, tokens, start)
+        return routes
 
     @property
     def expert_ids(self) -> np.ndarray:
@@ -78,6 +139,57 @@ class Routes:
     @property
     def num_tokens(self) -> int:
         return len(self._ids)
+
+    def holes(self) -> list[range]:
+        """The positions that lack a route in a layer where other positions have one.
+
+        The last token is left out, as no engine gives it a row.
+        """
+        routed = has_route(self._ids[:-1])
+        used = routed.any(axis=0)
+        return spans(~routed[:, used].all(axis=1) | ~used.any())
+
+    def truncate(self, num_tokens: int) -> "Routes":
+        """The routes of the first `num_tokens` tokens."""
+        if as_count(num_tokens, "num_tokens") > self.num_tokens:
+            raise MoeExtError(
+                f"Cannot truncate routes of {self.num_tokens} tokens to {num_tokens}. "
+                "Pass the number of tokens to keep, without padding."
+            )
+        return self._derive(self._ids[:num_tokens])
+
+    def with_live(self, mask: Any) -> "Routes":
+        """A copy in which the positions where the boolean `mask` `[T]` is set route live."""
+        live = as_array(mask)
+        if live.shape != (self.num_tokens,) or live.dtype != bool:
+            raise MoeExtError(
+                f"The mask is {live.dtype.name} of shape {live.shape}. Pass {self.num_tokens} "
+                "booleans, one per token, True where the token should route live."
+            )
+        return self._derive(np.where(live[:, None, None], -1, self._ids))
+
+    def _derive(self, ids: np.ndarray, absent: Iterable[int] = ()) -> "Routes":
+        routes = Routes(ids)
+        routes._absent_layers = self._absent_layers.union(absent)
+        return routes
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Routes):
+            return NotImplemented
+        return self._absent_layers == other._absent_layers and np.array_equal(self._ids, other._ids)
+
+    def __hash__(self) -> int:
+        return hash((self._ids.shape, self._max_id))
+
+    def __getstate__(self) -> tuple[np.ndarray, bytes, list[int]]:
+        return *pack(self._ids), sorted(self._absent_layers)
+
+    def __setstate__(self, state: tuple[np.ndarray, bytes, list[int]]) -> None:
+        packed, gaps, absent = state
+        ids = packed.astype(np.promote_types(packed.dtype, np.int16))
+        restore_gaps(ids, gaps)
+        self._fill(ids, len(ids), start=0)
+        self._absent_layers = frozenset(absent)
 
     def __repr__(self) -> str:
         return "Routes(tokens={}, layers={}, topk={})".format(*self._ids.shape)

@@ -1,0 +1,154 @@
+"""One generated sequence with its routes, and the joining of the turns of a conversation.
+
+Shapes: T tokens, G of them generated; L layers, K experts per token.
+"""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.routes._payload import as_array, as_count
+from megatron_moe_ext.routes.routes import Routes, has_route
+
+
+def _vector(value: Any, kinds: str, what: str, remedy: str) -> np.ndarray:
+    try:
+        array = as_array(value)
+    except (ValueError, TypeError):
+        array = np.array(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+        raise MoeExtError(f"{what} is {value!r:.40}. {remedy}")
+    return array
+
+
+def as_tokens(value: Any, what: str) -> np.ndarray:
+    """`[tokens]` int64."""
+    tokens = _vector(value, "iu", what, "Pass a flat list of integer token ids.")
+    if tokens.size and not 0 <= tokens.min() <= tokens.max() < 2**31:
+        wrong = tokens.min() if tokens.min() < 0 else tokens.max()
+        raise MoeExtError(f"{what} holds {wrong}, which is no token id. Leave padding out.")
+    return tokens.astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rollout:
+    """One sequence as an engine generated it.
+
+    Attributes:
+        token_ids: `[T]` int64, the prompt and then the generated tokens.
+        prompt_length: T - G.
+        logprobs: `[G]` float64, the engine's log-prob of each generated token, or None.
+        routes: The routes of all T tokens.
+        reward: The record's `reward`, if it has one.
+        name: Where it came from, for messages.
+    """
+
+    token_ids: np.ndarray
+    prompt_length: int
+    logprobs: np.ndarray | None
+    routes: Routes
+    reward: float | None = None
+    name: str = "rollout"
+
+    def __post_init__(self) -> None:
+        try:
+            for field, value in self._checked().items():
+                object.__setattr__(self, field, value)
+        except MoeExtError as error:
+            raise MoeExtError(f"{self.name}: {error}") from None
+
+    def _checked(self) -> dict[str, Any]:
+        tokens = as_tokens(self.token_ids, "token_ids")
+        prompt_length = as_count(self.prompt_length, "prompt_length")
+        if not 0 < prompt_length <= len(tokens):
+            raise MoeExtError(
+                f"the prompt has {prompt_length} of {len(tokens)} tokens. Pass the whole "
+                "sequence, with at least one prompt token."
+            )
+        if not isinstance(self.routes, Routes) or self.routes.num_tokens != len(tokens):
+            raise MoeExtError(
+                f"it has {len(tokens)} tokens and {self.routes!r:.60}. Pass the Routes of these "
+                "tokens. If the tokens were cut, call truncate() on the routes."
+            )
+        logprobs, reward = self.logprobs, self.reward
+        if logprobs is not None:
+            logprobs = _vector(logprobs, "fiu", "logprobs", "Pass one number per generated token.")
+            logprobs = logprobs.astype(np.float64)
+            if len(logprobs) != len(tokens) - prompt_length:
+                raise MoeExtError(
+                    f"it has {len(logprobs)} logprobs for {len(tokens) - prompt_length} generated "
+                    "tokens. Pass one per generated token."
+                )
+            if not np.isfinite(logprobs).all():
+                raise MoeExtError(
+                    f"logprob {np.isfinite(logprobs).argmin()} is not finite. The engine cannot "
+                    "have sampled that token: drop the rollout."
+                )
+        if reward is not None:
+            reward = float(_vector([reward], "fiub", "reward", "Pass one number.")[0])
+            if not np.isfinite(reward):
+                raise MoeExtError(f"reward is {reward}. Pass a finite number, or none.")
+        return {
+            "token_ids": tokens,
+            "prompt_length": prompt_length,
+            "logprobs": logprobs,
+            "reward": reward,
+        }
+
+    def next_start(self, prompt_token_ids: Any) -> int:
+        """The start offset to send with the next turn's prompt, so that stitching leaves no hole.
+
+        It is the number of leading rows that this rollout holds for that prompt.
+        """
+        prompt = as_tokens(prompt_token_ids, "prompt_token_ids")
+        holes = self.routes.holes()
+        held = holes[0].start if holes else len(self.token_ids) - 1
+        # vLLM before 0.30 stops on an assertion when the offset is the whole prompt.
+        return min(held, _shared_prefix(self.token_ids, prompt[:-1]))
+
+    def __repr__(self) -> str:
+        return f"Rollout({self.name!r}, prompt_length={self.prompt_length}, {self.routes!r})"
+
+
+def _shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def stitch(turns: Iterable[Rollout]) -> Rollout:
+    """The last of `turns`, with each position's route taken from the earliest turn that has it.
+
+    The earliest route is the one that sampled the next token. A turn counts only as far as its
+    tokens equal the last turn's, since a route depends on every token before it. Warns of holes.
+    """
+    turns = list(turns)
+    if not turns:
+        raise MoeExtError("stitch() got no turns. Pass the rollouts of one conversation, in order.")
+    last = turns[-1]
+    ids = last.routes.expert_ids.astype(np.result_type(*(t.routes.expert_ids for t in turns)))
+    for turn in reversed(turns[:-1]):
+        rows = turn.routes.expert_ids[: _shared_prefix(turn.token_ids, last.token_ids)]
+        if rows.shape[1:] != ids.shape[1:]:
+            raise MoeExtError(
+                f"{turn.name} has {turn.routes!r}, but {last.name} has {last.routes!r}. "
+                "Stitch turns from one engine and model."
+            )
+        if len(last.token_ids) == len(rows) < len(turn.token_ids):
+            raise MoeExtError(
+                f"{turn.name} continues {last.name}, but comes before it. Pass the oldest first."
+            )
+        np.copyto(ids[: len(rows)], rows, where=has_route(rows)[..., None])
+    routes = last.routes._derive(ids, (n for turn in turns for n in turn.routes._absent_layers))
+    if holes := routes.holes():
+        warnings.warn(
+            f"{last.name}: no turn has routes for {sum(map(len, holes))} of its tokens, first at "
+            f"position {holes[0].start}. They will route live. Send next_start() as the offset.",
+            MoeExtWarning,
+            stacklevel=2,
+        )
+    return replace(last, routes=routes)
