@@ -1,0 +1,61 @@
+"""vllm-ascend's `expert_map_path`. Rows are the MoE layers in order, and go by position."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from megatron_moe_ext.balance.formats.documents import write_document
+from megatron_moe_ext.balance.formats.rows import Contents, id_array
+from megatron_moe_ext.balance.placement import Placement
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+
+KEY = "layer_list"
+SUFFIXES = (".json",)
+
+
+def read(document: dict[Any, Any]) -> Contents:
+    layers = document[KEY]
+    try:
+        devices = [layer["device_list"] for layer in layers]
+        experts = [[device["device_expert"] for device in layer] for layer in devices]
+    except (KeyError, TypeError, IndexError):
+        raise MoeExtError(
+            f"each entry of {KEY} needs a device_list, and each entry of that a device_expert."
+        ) from None
+    table = id_array("device_expert", experts, "layers", "devices", "slots")
+    if document.get("moe_layer_count") != len(table):
+        raise MoeExtError(
+            f"moe_layer_count is {document.get('moe_layer_count')!r}, but {KEY} has "
+            f"{len(table)} layers. Make them equal."
+        )
+    if not _in_order(layers, "layer_id") or not all(_in_order(d, "device_id") for d in devices):
+        warnings.warn(
+            "The map's layer_id or device_id values do not count up from 0. vllm-ascend ignores "
+            "them and goes by position, and so does this reader.",
+            MoeExtWarning,
+            stacklevel=4,
+        )
+    return Contents(table.reshape(len(table), -1), num_ranks=table.shape[1])
+
+
+def _in_order(entries: list[dict[str, Any]], key: str) -> bool:
+    return all(entry.get(key, position) == position for position, entry in enumerate(entries))
+
+
+def write(placement: Placement, path: Path) -> None:
+    if placement.layers is None and placement.num_model_layers is not None:
+        raise MoeExtError(
+            "vllm-ascend counts MoE layers only, and it is unknown which of these rows are dense "
+            "layers. Give layers to Placement.load, or --layers to the command."
+        )
+    layers = [
+        {
+            "layer_id": position,
+            "device_count": len(ranks),
+            "device_list": [
+                {"device_id": rank, "device_expert": experts} for rank, experts in enumerate(ranks)
+            ],
+        }
+        for position, ranks in enumerate(placement._distinct_by_rank().tolist())
+    ]
+    write_document(path, {"moe_layer_count": len(layers), KEY: layers})

@@ -1,0 +1,70 @@
+"""FastDeploy's `rearrange-experts.json`. Every model layer has a row, dense or not.
+
+Shapes: M = model layers, E = experts, S = slots.
+"""
+
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megatron_moe_ext.balance.formats.documents import write_document
+from megatron_moe_ext.balance.formats.rows import Contents, id_array, model_rows
+from megatron_moe_ext.balance.placement import Placement, count_copies
+from megatron_moe_ext.errors import MoeExtError
+
+KEY = "ep_rank_to_expert_id_list"
+SUFFIXES = (".json",)
+
+
+class Tables(NamedTuple):
+    """FastDeploy's three int32 tables, under its names."""
+
+    ep_rank_to_expert_id_list: np.ndarray  # [M, S]: each slot's expert
+    expert_id_to_ep_rank_array: np.ndarray  # [M, E, S - E + 1]: each expert's slots, then -1
+    expert_in_rank_num_list: np.ndarray  # [M, E]: each expert's copies
+
+
+def tables(placement: Placement) -> Tables:
+    table = model_rows(placement)
+    (count, num_slots), num_experts = table.shape, placement.num_experts
+    rows = np.arange(count)[:, None]
+    copies = count_copies(table, num_experts)
+    slots = np.argsort(table, axis=1, kind="stable")
+    experts = table[rows, slots]
+    nth_copy = np.arange(num_slots) - (copies.cumsum(1) - copies)[rows, experts]
+    slots_of = np.full((count, num_experts, num_slots - num_experts + 1), -1, np.int32)
+    slots_of[rows, experts, nth_copy] = slots
+    return Tables(table.astype(np.int32), slots_of, copies.astype(np.int32))
+
+
+def read(document: dict[Any, Any]) -> Contents:
+    table = id_array(KEY, document[KEY], "layers", "slots")
+    expected = tables(Placement(table, num_ranks=1, num_model_layers=len(table)))
+    _, slots_key, copies_key = Tables._fields
+    slots = id_array(slots_key, document.get(slots_key, []), "layers", "experts", "copies")
+    copies = id_array(copies_key, document.get(copies_key, []), "layers", "experts")
+    # FastDeploy lists an expert's slots in any order, and pads them to any width.
+    width = expected.expert_in_rank_num_list.max()
+    found, wanted = np.sort(slots), np.sort(expected.expert_id_to_ep_rank_array)
+    same_slots = np.array_equal(found[..., -width:], wanted[..., -width:])
+    if not same_slots or not np.array_equal(copies, expected.expert_in_rank_num_list):
+        raise MoeExtError(
+            f"{copies_key if same_slots else slots_key} does not agree with {KEY}. Export the "
+            "three tables together."
+        )
+    return Contents(table, num_experts=copies.shape[1], num_model_layers=len(table))
+
+
+def write(placement: Placement, path: Path, counts: np.ndarray | None = None) -> None:
+    """`counts` `[M, E]` is the load that the placement was planned for."""
+    table, slots, copies = tables(placement)
+    document = {
+        "update_timestamp": time.time(),
+        "tokens_per_expert_stats_list": np.zeros_like(copies) if counts is None else counts,
+        **Tables(table, slots[..., : copies.max()], copies)._asdict(),
+        "cost_milliseconds": 0,
+        "meta_file_name": str(path),
+    }
+    write_document(path, document)

@@ -1,0 +1,37 @@
+"""TensorRT-LLM's `moe_config.load_balancer` YAML. Keys are the model's own layer numbers."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_moe_ext.balance.checks import layer_numbers
+from megatron_moe_ext.balance.formats.documents import write_file
+from megatron_moe_ext.balance.formats.rows import Contents, id_array, row_layers
+from megatron_moe_ext.balance.placement import Placement
+from megatron_moe_ext.errors import MoeExtError
+
+KEY = "initial_global_assignments"
+SUFFIXES = ()
+
+
+def read(document: dict[Any, Any]) -> Contents:
+    if not isinstance(document[KEY], dict):
+        raise MoeExtError(f"{KEY} must map each layer's number to its list of experts.")
+    keys = [int(key) if str(key).isdecimal() else key for key in document[KEY]]
+    layers = layer_numbers(sorted(keys, key=lambda key: (len(str(key)), str(key))), None)
+    rows = dict(zip(keys, document[KEY].values(), strict=True))
+    table = id_array(KEY, [rows[layer] for layer in layers], "layers", "slots")
+    if str(document.get("num_slots")) != str(table.shape[1]):
+        raise MoeExtError(
+            f"num_slots is {document.get('num_slots')!r}, but each layer lists {table.shape[1]} "
+            "slots. Make them equal."
+        )
+    return Contents(table, layers=layers)
+
+
+def write(placement: Placement, path: Path) -> None:
+    # No ep_size: the engine's config class refuses keys that it does not know.
+    table = placement.slot_to_expert
+    lines = [f"num_slots: {table.shape[1]}", "layer_updates_per_iter: 0", f"{KEY}:"]
+    for layer, row in zip(row_layers(placement), table.tolist(), strict=True):
+        lines.append(f"  {layer}: {row}")
+    write_file(path, "".join(f"{line}\n" for line in lines).encode())

@@ -1,0 +1,121 @@
+"""Keeping an inference engine's placement up to date from the training step's counts.
+
+Shapes: L = MoE layers, E = experts.
+"""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_moe_ext._files import PathLike, require_writable
+from megatron_moe_ext.balance.checks import counts_array, layer_numbers, whole_number
+from megatron_moe_ext.balance.formats import fastdeploy, writer_for
+from megatron_moe_ext.balance.placement import Placement
+from megatron_moe_ext.balance.planner import Cluster, plan_placement
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+
+
+class PlacementManager:
+    """Adds up counts, re-plans from them every `interval` steps, and writes the plan to `path`.
+
+    It starts from a plan for even load, which it does not write: the file at `path` may be a
+    better one from an earlier run. Managers that get the same counts hold the same placement.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: Sequence[int],
+        num_model_layers: int,
+        num_experts: int,
+        num_ranks: int,
+        num_slots: int,
+        num_nodes: int = 1,
+        num_groups: int = 1,
+        interval: int = 1,
+        path: PathLike | None = None,
+        format: str = "sglang",
+    ) -> None:
+        self._num_model_layers = whole_number("num_model_layers", num_model_layers)
+        self._layers = layer_numbers(layers, num_model_layers)
+        self._cluster = Cluster.checked(num_experts, num_ranks, num_slots, num_nodes, num_groups)
+        self._interval = whole_number("interval", interval)
+        self._writer = writer_for(path, format)
+        self._path = None if path is None else Path(path).absolute()
+        if self._path is not None:
+            require_writable(self._path.parent)
+        self._steps = 0
+        self._counts = np.zeros((len(self._layers), num_experts), np.int64)
+        even = self._plan(np.ones_like(self._counts), None)
+        self._placement = even.with_layers(self._layers, num_model_layers)
+        self._tables = fastdeploy.tables(self._placement)
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement
+
+    def update(self, counts: Any) -> bool:
+        """Add one step's `counts` `[L, E]`. Returns whether this step brought a new plan."""
+        self._counts += counts_array(
+            counts, layers=len(self._layers), experts=self._cluster.experts
+        )
+        self._steps += 1
+        if self._steps % self._interval:
+            return False
+        self.adopt(self._plan(self._counts, self._placement))
+        return True
+
+    def adopt(self, placement: Placement, *, reset_counts: bool = True) -> None:
+        """Make `placement` the current one, and write it. Later plans start from it."""
+        self._cluster.check_fits(placement, len(self._layers), "The placement")
+        if placement.layers not in (None, self._layers):
+            raise MoeExtError(
+                f"The placement is for layers {placement.layers}, not {self._layers}. Give one "
+                "for this model."
+            )
+        self._placement = placement.with_layers(self._layers, self._num_model_layers)
+        for held, new in zip(self._tables, fastdeploy.tables(self._placement), strict=True):
+            held[...] = new
+        counts = self.counts(reset=reset_counts)
+        if self._path is not None:
+            self._write(self._path, counts)
+
+    def counts(self, *, reset: bool = False) -> np.ndarray:
+        """A copy of the int64 counts `[L, E]` since the last plan or reset."""
+        counts = self._counts.copy()
+        if reset:
+            self._counts[...] = 0
+        return counts
+
+    def tables(self, layer: int | None = None) -> fastdeploy.Tables:
+        """FastDeploy's tables, whole or for one model layer, as views that follow each new plan."""
+        if layer is not None and whole_number("layer", layer, 0) >= self._num_model_layers:
+            raise MoeExtError(f"There is no layer {layer}. Give 0 to {self._num_model_layers - 1}.")
+        views = [table[... if layer is None else layer] for table in self._tables]
+        for view in views:
+            view.flags.writeable = False
+        return fastdeploy.Tables(*views)
+
+    def _plan(self, load: np.ndarray, previous: Placement | None) -> Placement:
+        return plan_placement(
+            load,
+            num_ranks=self._cluster.ranks,
+            num_slots=self._cluster.slots,
+            num_nodes=self._cluster.nodes,
+            num_groups=self._cluster.groups,
+            previous=previous,
+        )
+
+    def _write(self, path: Path, counts: np.ndarray) -> None:
+        try:
+            if self._writer is fastdeploy:
+                by_model_layer = np.zeros((self._num_model_layers, counts.shape[1]), np.int64)
+                by_model_layer[list(self._layers)] = counts
+                fastdeploy.write(self._placement, path, by_model_layer)
+            else:
+                self._writer.write(self._placement, path)
+        except MoeExtError as error:
+            warnings.warn(f"{error} The file keeps its old plan.", MoeExtWarning, stacklevel=3)
