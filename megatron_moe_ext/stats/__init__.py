@@ -1,0 +1,1 @@
+"""Expert load: counts, metrics, their files and their report."""

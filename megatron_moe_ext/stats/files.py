@@ -1,0 +1,194 @@
+"""Writing expert counts as a folder that TensorRT-LLM's tools read.
+
+Shapes: R = EP ranks, L = MoE layers, E = experts.
+"""
+
+import re
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_moe_ext._files import PathLike, require_writable
+from megatron_moe_ext.balance.checks import counts_array, layer_numbers, whole_number
+from megatron_moe_ext.balance.formats.documents import write_document
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.stats.growing_file import GrowingFile
+
+FORMAT_VERSION = 1
+META, STEPS, LOGICAL_COUNT = "meta_info.json", "steps.txt", "logical_count.json"
+OWN_KEY = "megatron_moe_ext"  # Holds what META has beyond TensorRT-LLM's keys.
+
+# META goes first: without it no loader mistakes the files that are left for a whole run.
+_RUN_FILES = (
+    META,
+    STEPS,
+    LOGICAL_COUNT,
+    "rank*.safetensors",
+    "cooccurrence_rank*.safetensors",
+    "token_selected_experts_rank*.safetensors",
+)
+
+
+def parse_step_range(text: str) -> range:
+    """Read "start-stop", which includes start and not stop."""
+    found = re.fullmatch(r"\s*([0-9]{1,18})\s*-\s*([0-9]{1,18})\s*", str(text))
+    if not found or int(found[1]) >= int(found[2]):
+        raise MoeExtError(
+            f"{text!r} is not a range. Write start-stop with start below stop: 100-200 means "
+            "100 to 199."
+        )
+    return range(int(found[1]), int(found[2]))
+
+
+def write_logical_count(
+    path: Path, total: np.ndarray, layers: Sequence[int], num_model_layers: int
+) -> None:
+    """Write `total` `[L, E]` as SGLang wants it, with a row of zeros for each dense layer."""
+    rows = np.zeros((num_model_layers, total.shape[1]), total.dtype)
+    rows[list(layers)] = total
+    write_document(path, {"logical_count": rows})
+
+
+class StatisticsWriter:
+    """Keeps a folder that is complete after every `write`, so that a crash loses no step.
+
+    TensorRT-LLM needs consecutive iterations, so they count up from the first step written,
+    whatever the later steps are. Line i of STEPS has the true number of the i-th.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        layers: Sequence[int],
+        num_model_layers: int,
+        num_experts: int,
+        topk: int,
+        ep_size: int,
+    ) -> None:
+        self._num_model_layers = whole_number("num_model_layers", num_model_layers)
+        self._layers = layer_numbers(layers, num_model_layers)
+        self._num_experts = whole_number("num_experts", num_experts)
+        self._topk = whole_number("topk", topk)
+        self._ep_size = whole_number("ep_size", ep_size)
+        self._folder = Path(path).absolute()
+        require_writable(self._folder)
+        self._files: list[GrowingFile] = []
+        self._unpublished: list[GrowingFile] = []
+        self._run = ""
+        self._has_meta = False
+        self._iteration = self._steps_size = 0
+        self._total = np.zeros((len(self._layers), num_experts), np.int64)
+
+    def write(self, step: int, counts: Any) -> None:
+        """Add `counts` `[R, L, E]`, each rank's own tokens. A failing disk only warns."""
+        step = whole_number("step", step, 0)
+        counts = counts_array(
+            counts, ranks=self._ep_size, layers=len(self._layers), experts=self._num_experts
+        )
+        try:
+            if self._taken_over():
+                self._warn(
+                    "now belongs to another run, so this one writes no more. Give each its own."
+                )
+                return
+            self._publish()
+            self._stage(step, counts)
+            self._publish()
+            write_logical_count(
+                self._folder / LOGICAL_COUNT, self._total, self._layers, self._num_model_layers
+            )
+        except (OSError, MoeExtError) as error:
+            # The same text every time, so that Python shows it once and not at every step.
+            cause = error.strerror if isinstance(error, OSError) else error
+            self._warn(
+                f"cannot be written ({cause}). Training goes on; steps may be missing there."
+            )
+
+    def close(self) -> None:
+        """Remove the hidden copies. The folder is readable with or without this call."""
+        with suppress(OSError, MoeExtError):
+            if not self._taken_over():
+                self._publish()
+                for file in self._files:
+                    file.remove_spare()
+
+    def _stage(self, step: int, counts: np.ndarray) -> None:
+        """Do all that needs disk space. If it fails, the visible files are as they were."""
+        if self._has_meta and not self._files[0].has_room(self._names(), self._num_experts):
+            self._warn("holds all the steps that safetensors allows. They move to a subfolder.")
+            self._has_meta = False
+        if not self._has_meta:
+            self._start(step)
+        names = self._names()
+        for file, rows in zip(self._files, counts, strict=True):
+            file.stage(names, rows)
+        with open(self._folder / STEPS, "ab") as steps:
+            steps.truncate(self._steps_size)
+            size = steps.write(b"%d\n" % step)
+        self._steps_size += size
+        self._iteration += 1
+        self._total += counts.sum(0)
+        self._unpublished = list(self._files)
+
+    def _publish(self) -> None:
+        """Show the staged step, or finish showing it after a failure."""
+        while self._unpublished:
+            self._unpublished[-1].publish()
+            self._unpublished.pop()
+        if self._steps_size and not self._has_meta:
+            own = {
+                "version": FORMAT_VERSION,
+                "run": self._run,
+                "ep_size": self._ep_size,
+                "num_model_layers": self._num_model_layers,
+            }
+            meta = {"num_experts": self._num_experts, "num_experts_per_token": self._topk}
+            write_document(self._folder / META, {**meta, OWN_KEY: own})
+            self._has_meta = True
+
+    def _start(self, step: int) -> None:
+        self._has_meta, self._steps_size, self._iteration = False, 0, step
+        self._total[...] = 0
+        self._folder.mkdir(parents=True, exist_ok=True)
+        _set_earlier_run_aside(self._folder)
+        self._run = uuid.uuid4().hex
+        self._files = [
+            GrowingFile(self._folder / f"rank{rank}.safetensors", {"run": self._run})
+            for rank in range(self._ep_size)
+        ]
+
+    def _taken_over(self) -> bool:
+        """Whether another writer has started here since. If the folder was emptied, start anew."""
+        if not self._has_meta:
+            return False
+        try:
+            return self._run.encode() not in (self._folder / META).read_bytes()
+        except FileNotFoundError:
+            self._has_meta, self._steps_size, self._unpublished = False, 0, []
+            return False
+
+    def _names(self) -> list[str]:
+        return [f"{self._iteration}_{layer}" for layer in self._layers]
+
+    def _warn(self, text: str) -> None:
+        warnings.warn(f"The statistics folder {self._folder} {text}", MoeExtWarning, stacklevel=3)
+
+
+def _set_earlier_run_aside(folder: Path) -> None:
+    """Move it into `earlier-N`. The next call finishes a move that was cut short."""
+    for spare in folder.glob(".rank*.safetensors.*"):
+        spare.unlink()
+    moving = folder / "earlier-unfinished"
+    for path in [path for pattern in _RUN_FILES for path in folder.glob(pattern)]:
+        moving.mkdir(exist_ok=True)
+        path.rename(moving / path.name)
+    if moving.exists():
+        names = (folder / f"earlier-{number}" for number in count(1))
+        moving.rename(next(name for name in names if not name.exists()))

@@ -1,0 +1,86 @@
+"""The figures that `moe-ext stats` prints and its report draws.
+
+Shapes: T = steps, L = MoE layers, E = experts.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_moe_ext.balance.placement import peak_over_mean
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.stats.reader import Statistics
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    layer: int
+    assignments: float
+    imbalance: float
+    worst_imbalance: float
+    hottest_expert: int
+    hottest_over_mean: float
+    idle_experts: int
+
+    def cells(self) -> list[str]:
+        return [
+            str(self.layer),
+            f"{self.assignments:,.0f}",
+            f"{self.imbalance:.3f}",
+            f"{self.worst_imbalance:.3f}",
+            str(self.hottest_expert),
+            f"{self.hottest_over_mean:.2f}",
+            str(self.idle_experts),
+        ]
+
+
+HEADER = ("Layer", "Assignments", "Imbalance", "Worst step", "Hottest", "Over mean", "Idle")
+
+
+class Summary:
+    """Imbalance is over `num_ranks` equal blocks of experts, or over experts where that is None."""
+
+    def __init__(self, statistics: Statistics, num_ranks: int | None) -> None:
+        counts = statistics.counts
+        num_experts = counts.shape[2]
+        if num_ranks is None and statistics.ep_size and num_experts % statistics.ep_size == 0:
+            num_ranks = statistics.ep_size
+        if num_ranks is not None and num_experts % num_ranks:
+            raise MoeExtError(
+                f"{num_experts} experts do not divide over {num_ranks} ranks. Give a divisor."
+            )
+        self.steps, self.num_ranks, self.num_experts = statistics.steps, num_ranks, num_experts
+        self.total = counts.sum(0)  # [L, E]
+        by_rank = counts.reshape(*counts.shape[:2], num_ranks or num_experts, -1).sum(3)
+        self.imbalance = peak_over_mean(by_rank)  # [T, L]
+        # A step without tokens would count as perfectly balanced.
+        busy = counts.any(2) | ~self.total.any(1)
+        means = self.imbalance.mean(0, where=busy)
+        self.mean_imbalance = float(means.mean())
+        self.layers = [
+            LayerSummary(
+                layer,
+                total.sum().item(),
+                float(mean),
+                float(steps.max()),
+                int(total.argmax()),
+                float(peak_over_mean(total[None])[0]),
+                int(np.count_nonzero(total == 0)),
+            )
+            for layer, total, mean, steps in zip(
+                statistics.row_layers, self.total, means, self.imbalance.T, strict=True
+            )
+        ]
+
+    @property
+    def measure(self) -> str:
+        if self.num_ranks is None:
+            return "busiest expert over mean expert"
+        return f"busiest rank over mean rank at EP {self.num_ranks}, before any balancing"
+
+    @property
+    def scope(self) -> str:
+        size = f"{len(self.layers)} layers, {self.num_experts} experts"
+        if len(self.steps) == 1:
+            return f"{size}, 1 step"
+        return f"{size}, {len(self.steps)} steps from {self.steps[0]} to {self.steps[-1]}"
