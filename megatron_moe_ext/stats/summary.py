@@ -76,7 +76,7 @@ class Summary:
     def measure(self) -> str:
         if self.num_ranks is None:
             return "busiest expert over mean expert"
-        return f"busiest rank over mean rank at EP {self.num_ranks}, before any balancing"
+        return f"busiest rank over mean rank at EP {self.num_ranks}, with experts in order"
 
     @property
     def scope(self) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,6 +69,8 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
+    if os.path.isdir(path):
+        raise MoeExtError(f"Cannot write {path}, which is a folder. Give a file name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as scratch:

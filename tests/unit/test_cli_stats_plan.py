@@ -1,0 +1,113 @@
+import json
+import re
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from megatron_moe_ext.cli import main
+from tests.support.data import DATA, public_file
+
+SAMPLE = (
+    DATA / "statistics_v1"
+)  # Over all steps: layer 1 is 48 60 72 84, layer 3 is 96 108 120 132.
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments])
+
+
+def result_of(*arguments):
+    result = run(*arguments, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def recording(path, counts):
+    path.write_text(json.dumps({"logical_count": counts}))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_stats(tmp_path):
+    found = result_of("stats", SAMPLE, "--logical-count", "c.json")
+    assert (found["steps"], found["num_ranks"]) == ([5, 9, 7], 2)
+    assert found["imbalance"] == pytest.approx((156 / 132 + 252 / 228) / 2)
+    assert re.search(r"\n1 +264 +1.182 +1.182 +3 +1.27 +0\n", run("stats", SAMPLE).stdout)
+    exported = json.loads((tmp_path / "c.json").read_text())["logical_count"]
+    assert exported == [[0] * 4, [48, 60, 72, 84], [0] * 4, [96, 108, 120, 132]]
+    assert result_of("stats", "c.json", "--ranks", 2)["imbalance"] == found["imbalance"]
+    assert result_of("stats", "c.json")["imbalance"] == pytest.approx((84 / 66 + 132 / 114) / 2)
+
+
+def test_the_report_is_self_contained_and_escapes_names(tmp_path):
+    source = recording(tmp_path / "<i>$x.json", [[[0, 0], [9, 1]], [[0, 0], [5, 5]]])
+    assert run("stats", source, "--report", "r.html").exit_code == 0
+    page = (tmp_path / "r.html").read_text()
+    assert "<h1>Expert load: &lt;i&gt;$x.json</h1>" in page
+    assert "Layer 1, expert 0: 14 (1.40 of mean)" in page
+    assert '<polyline class="mean" points="0.0,0.0 960.0,240.0"/>' in page
+    assert not re.search(r"<script|src=|href=|url\(", page)
+
+
+def test_plan_cold_and_then_warm(tmp_path):
+    cold = result_of("plan", SAMPLE, "--ranks", 2, "-o", "p.yaml", "--format", "trtllm")
+    assert cold["imbalance_before"] == pytest.approx((156 / 132 + 252 / 228) / 2)
+    assert (cold["imbalance_after"], cold["slots_moved"]) == (1, 4)
+    rows = yaml.safe_load((tmp_path / "p.yaml").read_text())["initial_global_assignments"]
+    assert list(rows) == [1, 3]
+    warm = run("plan", SAMPLE, "--ranks", 2, "--previous", "p.yaml", "-o", "p.json")
+    assert "Slots moved: 0 of 8" in warm.stdout
+    table = json.loads((tmp_path / "p.json").read_text())["physical_to_logical_map"]
+    assert table == [[0, 1, 2, 3], rows[1], [0, 1, 2, 3], rows[3]]
+
+
+def test_zero_load_warns_and_needs_layers_only_for_ascend(tmp_path):
+    plan = "plan", recording(tmp_path / "zero.json", [[0] * 4] * 3), "--ranks", 2, "-o", "p.json"
+    result = run(*plan)
+    assert (result.exit_code, "Warning: The load is all zero" in result.stderr) == (0, True)
+    assert "--layers" in run(*plan, "--format", "ascend").stderr
+    assert result_of(*plan, "--format", "ascend", "--layers", "1-3")["layers"] == [1, 2]
+    assert json.loads((tmp_path / "p.json").read_text())["moe_layer_count"] == 2
+    assert "every count is zero" in run("stats", "zero.json", "--report", "r.html").stderr
+
+
+def test_real_recordings():
+    found = result_of("plan", public_file("loads/r1_1k1k.pt"), "--ranks", 32, "--slots", 288)
+    assert found["layers"] == list(range(3, 61))
+    assert found["imbalance_before"] == pytest.approx(4.2, abs=0.01)
+    assert result_of("plan", public_file("loads/all_zero.pt"), "--ranks", 32)["num_slots"] == 256
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["stats", "missing"], "cannot be read"),
+        (["stats", "."], "needs meta_info.json"),
+        (["stats", SAMPLE / "rank0.safetensors"], "Give the folder"),
+        (["stats", SAMPLE, "--steps", "5"], "not a range"),
+        (["stats", SAMPLE, "--steps", "0-5"], "steps 5 to 9"),
+        (["stats", SAMPLE, "--ranks", 3], "do not divide"),
+        (["stats", SAMPLE, "--report", "ok.json/r.html"], "Cannot write"),
+        (["stats", SAMPLE, "--report", "."], "Cannot write"),
+        (["stats", SAMPLE, "--logical-count", "c.csv"], "only .json and .pt"),
+        (["stats", SAMPLE, "--model-layers", 5], "has 4 layers"),
+        (["stats", "ok.json", "--report", "ok.json"], "is the input"),
+        (["plan", "ok.json", "--ranks", 2, "-o", "ok.json"], "is the input"),
+        (["plan", "negative.json", "--ranks", 2], "not negative"),
+        (["plan", "nan.json", "--ranks", 2], "holds nan"),
+        (["plan", SAMPLE, "--ranks", 2, "--slots", 5], "do not divide"),
+        (["plan", SAMPLE, "--ranks", 2, "--layers", "1-2"], "--layers does not fit"),
+        (["plan", SAMPLE, "--ranks", 2, "--previous", "ok.json"], "not a placement"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(tmp_path, arguments, message):
+    for name, value in ("ok", 1), ("negative", -1), ("nan", float("nan")):
+        recording(tmp_path / f"{name}.json", [[1, value]])
+    result = run(*arguments, "--json")
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
