@@ -7,6 +7,7 @@ import os
 import re
 import uuid
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,11 +38,20 @@ def open_text(path: PathLike) -> Iterator[TextIO]:
         raise MoeExtError(f"{path}: cannot be read ({error.strerror}).") from None
 
 
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. The default would let a repeated key replace the first without a word."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r:.40} appears twice")
+    return result
+
+
 def read_json(path: PathLike) -> Any:
     with open_text(path) as text:
         content = text.read()
     try:
-        return json.loads(content)
+        return json.loads(content, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise MoeExtError(f"{path}: not valid JSON ({error}).") from None
 

@@ -4,6 +4,8 @@ import ast
 import base64
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,17 @@ MAX_IDS = 2**32  # twice a million tokens x 128 layers x top-16
 
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_MAGIC_BASE64 = base64.b64encode(_NPY_MAGIC).decode()
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Put the file or record in front of the errors raised inside."""
+    try:
+        yield
+    except MoeExtError as error:
+        raise MoeExtError(f"{source}: {error}") from None
+    except RecursionError:
+        raise MoeExtError(f"{source}: it is nested too deeply. Pass it unchanged.") from None
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -51,7 +64,7 @@ def as_ids(value: Any, what: str) -> np.ndarray:
     """`[rows, layers, topk]` of an integer type, without a copy where `value` is an array."""
     try:
         ids = as_array(value)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, MemoryError):
         raise MoeExtError(f"{what} is ragged. Pass [rows, layers, topk].") from None
     if ids.ndim != 3 or 0 in ids.shape[1:]:
         raise MoeExtError(f"{what} has shape {ids.shape}. Pass [rows, layers, topk].")
@@ -89,6 +102,13 @@ def decode(payload: Any) -> np.ndarray:
 def untag(value: Any) -> Any:
     """Megatron serialises as `["tensor", data]` or `["ndarray", {"data": data, "dtype": _}]`."""
     match value:
+        case [str("tensor"), {"data": bytes(data), "dtype": str(kind), "shape": [*shape]}]:
+            try:
+                return np.frombuffer(data, kind.removeprefix("torch.")).reshape(shape)
+            except (ValueError, TypeError):
+                raise MoeExtError(
+                    f"a serialised tensor is no {kind:.20} array of its shape. Pass it unchanged."
+                ) from None
         case [str("ndarray"), {"data": data}] | [str("tensor"), data]:
             return data
     return value

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.routes import Routes, as_array, has_route
+from megatron_moe_ext.routes.routes import Routes, as_array, has_route, written_layers
 
 _EXTREME_RATIOS = (2, 5, 10)
 
@@ -66,7 +66,7 @@ def route_agreement(a: Routes | Sequence[Routes], b: Routes | Sequence[Routes]) 
         if len(wide) == len(narrow) and not (has_route(wide).any() and has_route(narrow).any()):
             continue
         if wide.shape[1] > narrow.shape[1]:
-            wide = wide[:, (wide > 0).any(axis=(0, 2))]
+            wide = wide[:, written_layers(wide)]
         if wide.shape != narrow.shape:
             raise MoeExtError(
                 f"Sequence {number} has {pair[0]!r} on one side and {pair[1]!r} on the other. "

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_moe_ext._files import PathLike, read_json
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes._payload import MAX_LAYERS
+from megatron_moe_ext.routes._payload import MAX_LAYERS, naming
 from megatron_moe_ext.routes.routes import Routes
 
 # Model types by the rule that places their MoE layers. An unknown type is refused, since a rule
@@ -81,6 +83,13 @@ class ModelShape:
         all_layers = layers == self.num_layers
         return self.moe_layers if all_layers else tuple(range(len(self.moe_layers)))
 
+    def is_moe_first(self, written: np.ndarray) -> bool:
+        """Whether routes with ids in the layer rows `written` `[L]` lead with the MoE layers."""
+        count = len(self.moe_layers)
+        if len(written) != self.num_layers or self.moe_layers == tuple(range(count)):
+            return False
+        return bool(np.delete(written, self.moe_layers).any() and not written[count:].any())
+
 
 Model = ModelShape | Mapping[str, Any] | PathLike
 
@@ -93,10 +102,8 @@ def as_shape(model: Model) -> ModelShape:
         return ModelShape.from_hf(model)
     path = Path(model) / "config.json" if Path(model).is_dir() else model
     config = read_json(path)
-    try:
+    with naming(path):
         return ModelShape.from_hf(config)
-    except MoeExtError as error:
-        raise MoeExtError(f"{path}: {error}") from None
 
 
 def _setting(config: Mapping[str, Any], *keys: str, default: int = -1, least: int = 1) -> int:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.routes._payload import as_array, as_count
+from megatron_moe_ext.routes._payload import as_array, as_count, naming
 from megatron_moe_ext.routes.routes import Routes, has_route
 
 
 def _vector(value: Any, kinds: str, what: str, remedy: str) -> np.ndarray:
     try:
         array = as_array(value)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, MemoryError):
         array = np.array(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
         raise MoeExtError(f"{what} is {value!r:.40}. {remedy}")
@@ -55,11 +55,9 @@ class Rollout:
     name: str = "rollout"
 
     def __post_init__(self) -> None:
-        try:
+        with naming(self.name):
             for field, value in self._checked().items():
                 object.__setattr__(self, field, value)
-        except MoeExtError as error:
-            raise MoeExtError(f"{self.name}: {error}") from None
 
     def _checked(self) -> dict[str, Any]:
         tokens = as_tokens(self.token_ids, "token_ids")

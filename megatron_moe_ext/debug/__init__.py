@@ -1,0 +1,1 @@
+"""Tensor dumps and their comparison. Needs torch, and no Megatron."""

@@ -1,0 +1,194 @@
+"""Aligns two dumped runs and finds where they first diverge.
+
+A row is one token's values, or one vector along the last axis of a plain dump. Its error is
+|a - b| / max(|a|, |b|) in the Euclidean norm. Rows are judged one by one because a fault in one
+token vanishes in the norm of a whole tensor.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_moe_ext._files import PathLike
+from megatron_moe_ext.debug._pieces import Key, Piece, find_pieces
+from megatron_moe_ext.errors import MoeExtError
+
+_FINE, _COARSE = 1e-4, 3e-2  # tolerances for runs in 32 bits, and in 16 or fewer
+_TOKENS_LISTED = 16
+
+
+@dataclass
+class _Gap:
+    """How two values differ. An infinite error is one that no tolerance excuses."""
+
+    kind: str  # values, nan, shape or missing
+    detail: str = ""
+    errors: np.ndarray = field(default_factory=lambda: np.array([np.inf]))  # [rows]
+    tokens: np.ndarray | None = None  # [rows, 2]
+    coarse: bool = False
+
+
+def compare_dumps(a: PathLike, b: PathLike, tolerance: float | None = None) -> dict[str, Any]:
+    """The differences between two runs, earliest first, ready for JSON."""
+    if tolerance is not None and not 0 <= tolerance < 1:
+        raise MoeExtError(f"The tolerance is {tolerance}. Pass a relative error from 0 to below 1.")
+    runs = find_pieces(a), find_pieces(b)
+    order = _order(runs[1]) | _order(runs[0])
+    suspects, coarse = [], False
+    for key in sorted(order, key=order.__getitem__):
+        for gap in _gaps(runs[0].get(key, []), runs[1].get(key, [])):
+            coarse |= gap.coarse
+            if (gap.errors > (_FINE if tolerance is None else tolerance)).any():
+                suspects.append((key, gap))
+    # One 16-bit tensor sets the tolerance for all: float32 logits inherit its rounding.
+    if tolerance is None:
+        tolerance = _COARSE if coarse else _FINE
+    differences = [
+        _report(*pair, tolerance) for pair in suspects if pair[1].errors.max() > tolerance
+    ]
+    return {
+        "equal": not differences,
+        "compared": len(runs[0].keys() & runs[1].keys()),
+        "tolerance": tolerance,
+        "first": differences[0] if differences else None,
+        "differences": differences,
+    }
+
+
+def _order(run: dict[Key, list[Piece]]) -> dict[Key, tuple[int, ...]]:
+    """Sort keys by step, layer and time. A dump with no layer goes with its rank's neighbours."""
+    keys = sorted(run, key=lambda key: (key.step, run[key][0].rank, run[key][0].index))
+    layer_of = {(k.step, run[k][0].rank): k.layer for k in reversed(keys) if k.layer is not None}
+    order = {}
+    for key in keys:
+        piece = run[key][0]
+        if key.layer is not None:
+            layer_of[key.step, piece.rank] = key.layer
+        layer = layer_of.get((key.step, piece.rank), -1)
+        order[key] = (key.step, layer, piece.rank, piece.index)
+    return order
+
+
+def _report(key: Key, gap: _Gap, tolerance: float) -> dict[str, Any]:
+    wrong = gap.errors > tolerance
+    tokens = [] if gap.tokens is None else np.unique(gap.tokens[wrong], axis=0).tolist()
+    worst = float(gap.errors.max())
+    return {
+        "step": key.step,
+        "layer": key.layer,
+        "name": key.name,
+        "tags": dict(key.tags),
+        "kind": gap.kind,
+        "detail": gap.detail,
+        "max_error": worst if math.isfinite(worst) else None,
+        "rows": len(tokens) or int(wrong.sum()),
+        "tokens": tokens[:_TOKENS_LISTED],
+    }
+
+
+def _gaps(a: list[Piece], b: list[Piece]) -> Iterator[_Gap]:
+    """Compare the files of both runs that hold one step, layer, name and set of tags."""
+    if not a or not b:
+        yield _Gap("missing", f"only in {'A' if a else 'B'}")
+        return
+    loaded = [[piece.load() for piece in side] for side in (a, b)]
+    by_token = {tokens is not None for side in loaded for _, tokens in side}
+    if by_token == {True}:
+        yield from _token_gaps(*loaded)
+    elif True in by_token:
+        yield _Gap("shape", "only some files have token positions")
+    else:
+        # What one rank wrote in each run is the same thing, whichever stage that rank was.
+        by_rank = any(side[0].rank != side[-1].rank for side in (a, b))
+        yield from _plain_gaps(_leaves(a, loaded[0], by_rank), _leaves(b, loaded[1], by_rank))
+
+
+def _token_gaps(a: list[Any], b: list[Any]) -> Iterator[_Gap]:
+    shapes = {tuple(value.shape[1:]) for value, _ in a + b}
+    if len(shapes) > 1:
+        yield _Gap("shape", f"rows of shapes {' and '.join(str(list(s)) for s in sorted(shapes))}")
+        return
+    width = math.prod(shapes.pop())
+    x, y = (torch.cat([v.reshape(len(v), width) for v, _ in side]) for side in (a, b))
+    tokens, ids = np.unique(np.concatenate([t for _, t in a + b]), axis=0, return_inverse=True)
+    ids_x, ids_y = np.split(ids.ravel(), [len(x)])
+    row_x, row_y = np.full((2, len(tokens)), -1)
+    row_x[ids_x], row_y[ids_y] = np.arange(len(x)), np.arange(len(y))
+    for side, absent in (("B", row_x < 0), ("A", row_y < 0)):
+        yield _Gap("missing", f"tokens only in {side}", np.where(absent, np.inf, 0), tokens)
+    # Tensor-parallel ranks may each hold a token. Pair every copy with one from the other run.
+    pairs = np.concatenate(
+        [[np.arange(len(x)), row_y[ids_x]], [row_x[ids_y], np.arange(len(y))]], 1
+    )
+    rows_x, rows_y = np.unique(pairs[:, (pairs >= 0).all(axis=0)], axis=1)
+    gap = _row_gap(x[torch.from_numpy(rows_x)], y[torch.from_numpy(rows_y)])
+    gap.tokens = tokens[ids_x[rows_x]]
+    yield gap
+
+
+def _leaves(pieces: list[Piece], loaded: list[Any], by_rank: bool) -> dict[str, Any]:
+    """Every tensor and plain value, by a label for its rank, repeat and place in a container."""
+    leaves, repeats = {}, Counter[int]()
+    for piece, (value, _) in zip(pieces, loaded, strict=True):
+        repeats[piece.rank] += 1
+        label = f"rank {piece.rank} " * by_rank
+        label += f"repeat {repeats[piece.rank]} " * (repeats[piece.rank] > 1)
+        pending, seen = [(label, value)], set()
+        while pending:
+            label, item = pending.pop()
+            if not isinstance(item, dict | list | tuple) or not item:
+                leaves[label.strip()] = item
+            elif id(item) in seen and len(label) > 1000:
+                raise MoeExtError(f"{piece.path}: its value contains itself. Move it away.")
+            else:
+                seen.add(id(item))
+                parts = item.items() if isinstance(item, dict) else enumerate(item)
+                pending += reversed([(f"{label}[{key!r}]", part) for key, part in parts])
+    return leaves
+
+
+def _plain_gaps(a: dict[str, Any], b: dict[str, Any]) -> Iterator[_Gap]:
+    for label in a | b:
+        if label in a and label in b:
+            gap = _value_gap(a[label], b[label])
+        else:
+            gap = _Gap("missing", f"only in {'A' if label in a else 'B'}")
+        gap.detail = ": ".join(filter(None, (label, gap.detail)))
+        yield gap
+
+
+def _value_gap(*values: Any) -> _Gap:
+    x, y = (torch.tensor(v, dtype=torch.float64) if isinstance(v, float) else v for v in values)
+    if not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor):
+        same = type(x) is type(y) and x == y
+        return _Gap("values", f"{x!r:.40} and {y!r:.40}", np.array([0 if same else np.inf]))
+    shapes = f"shapes {list(x.shape)} and {list(y.shape)}"
+    x, y = (torch.atleast_1d(value.to_dense().squeeze()) for value in (x, y))
+    if x.shape != y.shape:
+        return _Gap("shape", shapes)
+    rows = math.prod(x.shape[:-1]), x.shape[-1]
+    return _row_gap(x.reshape(rows), y.reshape(rows))
+
+
+def _row_gap(x: torch.Tensor, y: torch.Tensor) -> _Gap:
+    """Compare `[rows, width]` with the same. Integers must be equal."""
+    if not any(v.is_floating_point() or v.is_complex() for v in (x, y)):
+        return _Gap("values", "", np.where((x.long() != y.long()).any(dim=1).numpy(), np.inf, 0))
+    coarse = any(v.is_floating_point() and v.element_size() < 4 for v in (x, y))
+    wide = torch.complex128 if x.is_complex() or y.is_complex() else torch.float64
+    x, y = x.detach().to(wide), y.detach().to(wide)
+    nan = {side: v.isnan().any(dim=1).numpy() for side, v in (("A", x), ("B", y))}
+    if sides := [side for side in nan if nan[side].any()]:
+        errors = np.where(nan["A"] | nan["B"], np.inf, 0)
+        return _Gap("nan", f"NaN in {' and '.join(sides)}", errors, coarse=coarse)
+    # Equal infinities, and the huge numbers that masks use for them, would hide the other values.
+    masked = (x == y) & (x.abs() > 1e30)
+    x, y = x.masked_fill(masked, 0), y.masked_fill(masked, 0)
+    scale = torch.maximum(x.norm(dim=1), y.norm(dim=1)).clamp(min=1e-300)
+    errors = ((x - y).norm(dim=1) / scale).nan_to_num(nan=math.inf, posinf=math.inf).numpy()
+    return _Gap("values", "", errors, coarse=coarse)

@@ -1,0 +1,195 @@
+"""Rollouts in a safetensors file. docs/rollouts.md describes the format.
+
+Shapes: N rollouts, T tokens in all of them, L layer rows, K experts per token.
+"""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from megatron_moe_ext._files import PathLike, atomic_path
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.routes._packing import pack, restore_gaps
+from megatron_moe_ext.routes._payload import as_count, check_size, naming
+from megatron_moe_ext.routes.rollout import Rollout
+from megatron_moe_ext.routes.routes import Routes
+
+_FORMAT, _VERSION = "megatron-moe-ext rollouts", "1"
+_TENSORS = {  # axes and types
+    "experts": (3, ("U8", "U16", "U32")),
+    "token_ids": (1, ("I32",)),
+    "logprobs": (1, ("F32", "F64")),
+    "gaps": (1, ("U8",)),
+    "index": (2, ("I64",)),
+    "rewards": (1, ("F64",)),
+}
+
+
+def save_rollouts(path: PathLike, rollouts: Iterable[Rollout]) -> None:
+    """Write rollouts of one model to a safetensors file, which appears whole or not at all."""
+    experts: list[np.ndarray] = []
+    tokens, logprobs, gaps, index, rewards = [], [np.empty(0)], [], [], []
+    for rollout in rollouts:
+        ids, mask = pack(rollout.routes.expert_ids)
+        if rollout.routes._absent_layers:
+            raise MoeExtError(f"{rollout.name} has only some layers. Gather or load them all.")
+        if experts and ids.shape[1:] != experts[0].shape[::2]:
+            raise MoeExtError(
+                f"{rollout.name} has {rollout.routes!r}, unlike the first rollout. Save each "
+                "model and layer convention to its own file."
+            )
+        experts.append(ids.swapaxes(0, 1))
+        tokens.append(rollout.token_ids.astype(np.int32))
+        gaps.append(np.frombuffer(mask, np.uint8))
+        if rollout.logprobs is not None:
+            logprobs.append(rollout.logprobs)
+        index.append((len(ids), rollout.prompt_length, rollout.logprobs is not None, len(mask)))
+        rewards.append(np.nan if rollout.reward is None else rollout.reward)
+    if not index:
+        raise MoeExtError(f"{path}: there are no rollouts to save. Pass at least one.")
+    layers, _, topk = experts[0].shape
+    # Layers lead, so that a pipeline stage's share is contiguous. safetensors ignores strides.
+    dtype = np.result_type(*{ids.dtype for ids in experts})
+    by_layer = np.empty((layers, sum(map(len, tokens)), topk), dtype)
+    tensors = {
+        "experts": np.concatenate(experts, axis=1, out=by_layer),
+        "token_ids": np.concatenate(tokens),
+        "logprobs": _narrowed(np.concatenate(logprobs)),
+        "gaps": np.concatenate(gaps),
+        "index": np.array(index, np.int64),
+        "rewards": np.array(rewards, np.float64),
+    }
+    del experts
+    try:
+        with atomic_path(path) as scratch:
+            scratch.touch()
+            mode = scratch.stat().st_mode  # safetensors would leave it readable by its owner only
+            save_file(tensors, scratch, {"format": _FORMAT, "version": _VERSION})
+            scratch.chmod(mode)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", error)
+        raise MoeExtError(f"{path}: cannot be written ({cause}). Choose another path.") from None
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values) else values
+
+
+def load_rollouts(
+    path: PathLike, *, samples: Iterable[int] | None = None, layers: Iterable[int] | None = None
+) -> list[Rollout]:
+    """Read part of a file from `save_rollouts`, and none of the other routes.
+
+    Args:
+        samples: Which rollouts, counted from 0, in the order wanted. Defaults to all.
+        layers: Which rows of the stored layer axis. The axis keeps its length, and replay
+            refuses the rows that were left out. Defaults to all.
+    """
+    return list(read_store(path, samples, layers))
+
+
+def is_store(path: PathLike) -> bool:
+    """Whether the file starts as safetensors do: with a 64-bit length, then a JSON object."""
+    if not os.path.isfile(path):  # a look at a pipe would consume it
+        return False
+    try:
+        with open(path, "rb") as raw:
+            zipped = raw.peek(2)[:2] == b"\x1f\x8b"
+            head = (gzip.GzipFile(fileobj=raw) if zipped else raw).read(9)
+    except (OSError, EOFError, zlib.error):
+        return False  # the text reader names the cause
+    if head[4:] == b"\0\0\0\0{" and zipped:
+        raise MoeExtError(f"{path}: a safetensors file is read in place. Run gunzip on it first.")
+    return head[4:] == b"\0\0\0\0{"
+
+
+def read_store(
+    path: PathLike, samples: Iterable[int] | None = None, layers: Iterable[int] | None = None
+) -> Iterator[Rollout]:
+    try:
+        with safe_open(os.fspath(path), "np") as file:
+            with naming(path):
+                store = _Store(file)
+                numbers = _chosen(samples, len(store.index), "samples")
+                columns = _chosen(layers, store.layers, "layers")
+            for number in numbers:
+                yield store.rollout(number, columns, f"{path} sample {number}")
+    except (OSError, SafetensorError) as error:
+        raise MoeExtError(
+            f"{path}: cannot be read as safetensors ({error}). Pass a whole file from "
+            "save_rollouts."
+        ) from None
+
+
+def _chosen(numbers: Iterable[int] | None, count: int, what: str) -> list[int]:
+    if numbers is None:
+        return list(range(count))
+    chosen = [as_count(number, f"one of the {what}") for number in numbers]
+    if max(chosen, default=0) >= count:
+        raise MoeExtError(f"it has {count} {what}, so no number {max(chosen)}. Count from 0.")
+    return chosen
+
+
+class _Store:
+    """An open file whose index has been checked against the sizes of its tensors."""
+
+    def __init__(self, file: Any) -> None:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != _FORMAT:
+            raise MoeExtError("it holds no rollouts. Pass a file from save_rollouts.")
+        if metadata.get("version") != _VERSION:
+            raise MoeExtError(
+                f"it has format version {metadata.get('version')!s:.20}, and this release reads "
+                f"version {_VERSION}. Upgrade megatron-moe-ext."
+            )
+        self._slices = {name: file.get_slice(name) for name in _TENSORS}
+        shapes = {name: tensor.get_shape() for name, tensor in self._slices.items()}
+        damaged = MoeExtError("its index does not match its tensors. Write the file again.")
+        for name, (axes, types) in _TENSORS.items():
+            if len(shapes[name]) != axes or self._slices[name].get_dtype() not in types:
+                raise damaged
+        self.layers, total, self.topk = shapes["experts"]
+        self.index, self._rewards = file.get_tensor("index"), file.get_tensor("rewards")
+        if self.index.shape != (len(self._rewards), 4) or not (self.index.size and self.topk):
+            raise damaged
+        tokens, prompts, scored, gap_bytes = self.index.T
+        check_size(int(tokens.max()), self.layers, self.topk)
+        sizes = np.stack([tokens, (tokens - prompts) * scored, gap_bytes], axis=1)
+        self._offsets = np.concatenate([[[0, 0, 0]], sizes.cumsum(axis=0)])
+        ends = [shapes[name][0] for name in ("token_ids", "logprobs", "gaps")]
+        in_range = (prompts > 0) & (prompts <= tokens) & np.isin(scored, (0, 1)) & (gap_bytes > 0)
+        if not in_range.all() or (sizes > ends).any() or not self.layers:
+            raise damaged
+        if self._offsets[-1].tolist() != ends or total != ends[0]:
+            raise damaged
+
+    def rollout(self, number: int, columns: list[int], name: str) -> Rollout:
+        tokens, logprobs, gaps = map(slice, *self._offsets[number : number + 2].tolist())
+        length, prompt_length, scored, _ = self.index[number].tolist()
+        experts = self._slices["experts"]
+        dtype = {"U8": np.int16, "U16": np.int32, "U32": np.int64}[experts.get_dtype()]
+        ids = np.full((length, self.layers, self.topk), -1, dtype)
+        for column in columns:
+            ids[:, column] = experts[column : column + 1, tokens][0]
+        with naming(name):
+            restore_gaps(ids, self._slices["gaps"][gaps].tobytes())
+            routes = Routes(ids)
+        routes._absent_layers = frozenset(range(self.layers)).difference(columns)
+        values = self._slices["logprobs"][logprobs] if scored and length > prompt_length else []
+        reward = self._rewards[number]
+        return Rollout(
+            self._slices["token_ids"][tokens],
+            prompt_length,
+            np.asarray(values) if scored else None,
+            routes,
+            None if np.isnan(reward) else reward,
+            name,
+        )
