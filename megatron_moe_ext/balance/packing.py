@@ -73,27 +73,35 @@ def membership(bins: np.ndarray, num_experts: int) -> np.ndarray:
 
 
 class Packing:
-    """Full bins that improve by swaps. A swap always brings its two bins closer, so they end."""
+    """Full bins that improve by swaps. A swap always brings its two bins closer, so they end.
+
+    Inside, the bins of all problems are numbered through, since numpy gathers much faster by one
+    index than by several.
+    """
 
     def __init__(self, load: np.ndarray, bins: np.ndarray) -> None:
-        share = load // count_copies(bins.reshape(len(bins), -1), load.shape[1])
-        self.bins = bins.copy()
-        self._weights = share[np.arange(len(bins))[:, None, None], bins].astype(np.int32)
-        self._totals = self._weights.sum(2, dtype=np.int32)
-        self._holds = membership(bins, load.shape[1])
+        slots = bins.reshape(len(bins), -1)
+        share = (load // count_copies(slots, load.shape[1])).astype(np.int32)
+        self._ids: np.ndarray = np.arange(bins[..., 0].size).reshape(len(bins), -1)  # [N, B]
+        self._experts = bins.reshape(self._ids.size, -1).copy()  # [N * B, K]
+        self._weights = np.take_along_axis(share, slots, 1).reshape(self._experts.shape)
+        self._totals = self._weights.sum(1, dtype=np.int32)
+        self._holds = membership(bins, load.shape[1]).reshape(self._ids.size, -1).copy()
+
+    @property
+    def bins(self) -> np.ndarray:
+        return self._experts.reshape(*self._ids.shape, -1)
 
     def swap_in_pairs(self, turn: int) -> None:
         """Pair each full bin with an empty one and make every pair's best swap, all at once."""
-        count, num_bins, size = self.bins.shape
-        half = num_bins // 2
-        order = np.argsort(self._totals, axis=1, kind="stable")
-        rows = np.repeat(np.arange(count), half)
+        half, size = self._ids.shape[1] // 2, self._experts.shape[1]
+        order = self._ids[:, :1] + np.argsort(self._totals[self._ids], axis=1, kind="stable")
         full = order[:, ::-1][:, :half].ravel()
         empty = np.roll(order[:, :half], turn, axis=1).ravel()  # New partners bring new swaps.
-        gain = self._gains(rows, full, empty).reshape(size * size, -1)
+        gain = self._gains(full, empty).reshape(size * size, -1)
         best = gain.argmax(0)
         useful = gain[best, np.arange(len(best))] > 0
-        self._swap(rows[useful], full[useful], empty[useful], *np.divmod(best[useful], size))
+        self._swap(full[useful], empty[useful], *np.divmod(best[useful], size))
 
     def relieve_fullest(self, target: np.ndarray, home: np.ndarray | None = None) -> None:
         """Swap out of the fullest bin until it is down to `target` `[N]` or no swap helps.
@@ -101,61 +109,60 @@ class Packing:
         `home` is the `membership` of an earlier packing. With it, take the swap that gains most
         per expert that it moves away from there.
         """
-        count, num_bins, size = self.bins.shape
+        (count, num_bins), size = self._ids.shape, self._experts.shape[1]
+        totals = self._totals.reshape(count, num_bins)
+        if home is not None:
+            home = home.reshape(self._holds.shape).astype(np.int8)
         rows = np.arange(count)
-        while (rows := rows[self._totals[rows].max(1) > target[rows]]).size:
-            fullest = self._totals[rows].argmax(1)
-            others = np.tile(np.arange(num_bins), len(rows))
-            pairs = rows.repeat(num_bins), fullest.repeat(num_bins), others
+        while (rows := rows[totals[rows].max(1) > target[rows]]).size:
+            fullest = self._ids[rows, totals[rows].argmax(1)]
+            pairs = fullest.repeat(num_bins), self._ids[rows].ravel()
             score = self._gains(*pairs)
             if home is not None:
-                excess = (self._totals[pairs[:2]] - target[pairs[0]]).astype(np.float32)
+                excess = (self._totals[fullest] - target[rows]).astype(np.float32)
                 gain = score.astype(np.float32)
                 # Gain beyond the target only breaks ties.
-                score = (np.minimum(gain, excess) + gain / 64) / self._prices(*pairs, home)
+                score = np.minimum(gain, excess.repeat(num_bins)) + gain / 64
+                score /= self._prices(*pairs, home)
             score = score.reshape(size * size, len(rows), num_bins)
             other = score.max(0).argmax(1)
             score = score[:, np.arange(len(rows)), other]
             useful = score.max(0) > 0
             rows, slots = rows[useful], np.divmod(score.argmax(0)[useful], size)
-            self._swap(rows, fullest[useful], other[useful], *slots)
+            self._swap(fullest[useful], self._ids[rows, other[useful]], *slots)
 
-    def _gains(self, rows: np.ndarray, full: np.ndarray, empty: np.ndarray) -> np.ndarray:
+    def _gains(self, full: np.ndarray, empty: np.ndarray) -> np.ndarray:
         """How far each swap lowers the fuller of two bins, as `[K of full, K of empty, pairs]`.
 
         Pairs come last because numpy is slow over a short last axis.
         """
-        leaving = self._movable(rows, full, empty, -_BLOCKED)
-        arriving = self._movable(rows, empty, full, _BLOCKED)
-        shift = leaving[:, None] - arriving
-        gap = self._totals[rows, full] - self._totals[rows, empty]
-        return np.minimum(shift, gap - shift, out=shift)
 
-    def _movable(self, rows: np.ndarray, source: np.ndarray, to: np.ndarray, no: int) -> np.ndarray:
-        """The weights in `source` as `[K, pairs]`, with `no` for experts that `to` has already."""
-        blocked = self._holds[rows[:, None], to[:, None], self.bins[rows, source]]
-        return np.where(blocked, np.int32(no), self._weights[rows, source]).T.copy()
+        def movable(source: np.ndarray, to: np.ndarray, otherwise: int) -> np.ndarray:
+            blocked = self._look_up(self._holds, to, source)
+            return np.where(blocked, np.int32(otherwise), self._weights.take(source, 0)).T.copy()
 
-    def _prices(
-        self, rows: np.ndarray, full: np.ndarray, empty: np.ndarray, home: np.ndarray
-    ) -> np.ndarray:
+        shift = movable(full, empty, -_BLOCKED)[:, None] - movable(empty, full, _BLOCKED)
+        return np.minimum(shift, self._totals[full] - self._totals[empty] - shift, out=shift)
+
+    def _prices(self, full: np.ndarray, empty: np.ndarray, home: np.ndarray) -> np.ndarray:
         """How many more experts each swap leaves away from home, kept above zero."""
 
         def added(source: np.ndarray, to: np.ndarray) -> np.ndarray:
-            experts = self.bins[rows, source].T
-            return home[rows, source, experts].astype(np.float32) - home[rows, to, experts]
+            change = self._look_up(home, source, source) - self._look_up(home, to, source)
+            return change.T.astype(np.float32, order="C")
 
         return np.maximum(added(full, empty)[:, None] + added(empty, full), np.float32(0.25))
 
-    def _swap(
-        self, rows: np.ndarray, a: np.ndarray, b: np.ndarray, in_a: np.ndarray, in_b: np.ndarray
-    ) -> None:
-        first, second = (rows, a, in_a), (rows, b, in_b)
-        shift = self._weights[first] - self._weights[second]
-        self._totals[rows, a] -= shift
-        self._totals[rows, b] += shift
-        for source, to, experts in (a, b, self.bins[first]), (b, a, self.bins[second]):
-            self._holds[rows, source, experts] = False
-            self._holds[rows, to, experts] = True
-        for table in self.bins, self._weights:
-            table[first], table[second] = table[second], table[first]
+    def _look_up(self, table: np.ndarray, at: np.ndarray, source: np.ndarray) -> np.ndarray:
+        """What `table` `[N * B, E]` says in the bins `at` of the experts in the bins `source`."""
+        return table.take(at[:, None] * table.shape[1] + self._experts.take(source, 0))
+
+    def _swap(self, a: np.ndarray, b: np.ndarray, in_a: np.ndarray, in_b: np.ndarray) -> None:
+        shift = self._weights[a, in_a] - self._weights[b, in_b]
+        self._totals[a] -= shift
+        self._totals[b] += shift
+        for source, to, experts in (a, b, self._experts[a, in_a]), (b, a, self._experts[b, in_b]):
+            self._holds[source, experts] = False
+            self._holds[to, experts] = True
+        for table in self._experts, self._weights:
+            table[a, in_a], table[b, in_b] = table[b, in_b], table[a, in_a]

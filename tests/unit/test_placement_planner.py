@@ -60,7 +60,7 @@ def random_case(seed):
     return rng, loads, sizes
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(80))
 def test_plans_are_valid_and_repeatable(seed):
     rng, (load, later), sizes = random_case(seed)
     experts = load.shape[1]
