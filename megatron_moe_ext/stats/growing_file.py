@@ -1,4 +1,4 @@
-"""A safetensors file that gains tensors atomically, at a cost that does not depend on its size.
+"""A safetensors file that gains tensors atomically, at a constant mean cost.
 
 The format is an 8-byte length, a JSON header that may end in spaces, and the data with nothing
 after it. So a file cannot grow in place and stay valid. There are two copies instead: the hidden
@@ -17,6 +17,7 @@ import numpy as np
 
 MAX_HEADER = 100_000_000  # safetensors refuses to open a file with a longer one.
 _FIRST_ROOM = 64  # Appends that the first header has room for.
+_GROWTH = 8  # A full header means copying the whole file. Room is cheap beside the data.
 
 
 class _Extent(NamedTuple):
@@ -50,7 +51,8 @@ class GrowingFile:
         entries = self._entries(names, rows.shape[1])
         header = visible.header + len(entries)
         if spare is None or header >= spare.room or not self._spare_path.exists():
-            spare = self._spare = self._new_spare(max(2 * header, _FIRST_ROOM * len(entries)))
+            room = max(_GROWTH * header, _FIRST_ROOM * len(entries))
+            spare = self._spare = self._new_spare(room)
         with open(self._spare_path, "r+b") as file:
             file.seek(8 + spare.header)
             if visible.header:

@@ -75,10 +75,11 @@ def fail_on_call(monkeypatch, number, error):
     return failed
 
 
-def test_the_folder_is_whole_after_every_write(tmp_path):
+def test_the_folder_is_whole_after_every_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 2)
     writer = StatisticsWriter(tmp_path, **SIZES)
     assert not list(tmp_path.iterdir())
-    steps = [5, 6, 40, 8, 8, *range(9, 150)]  # A jump, a step back, and two new headers.
+    steps = [5, 6, 40, 8, 8, *range(9, 90)]  # A jump, a step back, and two new headers.
     for done, step in enumerate(steps, 1):
         write(tmp_path, [step], writer)
         assert_holds(tmp_path, steps[:done])
