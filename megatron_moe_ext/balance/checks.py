@@ -8,6 +8,8 @@ import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
 
+_KINDS = {"U": "text", "O": "a null or another value that is no number", "f": "floats"}
+
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -27,7 +29,8 @@ def number_array(name: str, value: Any, *, integers: bool = False) -> np.ndarray
         raise MoeExtError(f"{name} is empty. Give at least one layer.")
     if array.dtype.kind not in ("iu" if integers else "iuf"):
         wanted = "integers" if integers else "numbers"
-        raise MoeExtError(f"{name} holds {array.dtype.name} values. Give {wanted} only.")
+        found = _KINDS.get(array.dtype.kind, f"{array.dtype.name} values")
+        raise MoeExtError(f"{name} holds {found}. Give {wanted} only.")
     return array
 
 

@@ -28,7 +28,9 @@ _FILE = click.Path(path_type=Path)
 @click.option("--previous", type=_FILE, help="A placement in any format. Few of its slots move.")
 @steps_option
 @click.option(
-    "--layers", metavar="START-STOP", help="The MoE layers, where LOAD does not show them."
+    "--layers",
+    metavar="START-STOP",
+    help="The MoE layers, if some have no load in LOAD; STOP is not included.",
 )
 @model_layers_option
 @click.option("--output", "-o", type=_FILE, help="Write the placement here.")
@@ -123,18 +125,27 @@ def _moe_rows(
     statistics: "Statistics", chosen: range | None
 ) -> "tuple[np.ndarray, tuple[int, ...] | None]":
     """The load `[MoE layers, experts]`, and those layers' numbers where they are known."""
+    import numpy as np
+
     load = statistics.counts.sum(0)
     if chosen is None:
         return load, statistics.layers
-    recorded = statistics.row_layers
     # Planning only some MoE layers would shift the rest in formats that go by position.
-    fits = chosen.stop <= len(load) if statistics.layers is None else len(chosen) == len(recorded)
-    if not fits or not set(chosen) <= set(recorded):
+    for layer in statistics.layers or ():
+        if layer not in chosen:
+            raise MoeExtError(
+                f"--layers leaves out layer {layer}, which has load. Give all MoE layers, or leave "
+                "the option out. STOP is not included."
+            )
+    count = statistics.num_model_layers or statistics.row_layers[-1] + 1
+    if chosen.stop > count:
         raise MoeExtError(
-            f"--layers does not fit LOAD, which has {len(recorded)} layers from {recorded[0]} to "
-            f"{recorded[-1]}. It is needed only for an SGLang file that is all zero."
+            f"--layers goes up to layer {chosen[-1]}, but the model has {count} layers. Count "
+            "from 0, and give --model-layers where LOAD does not record it."
         )
-    return load[[recorded.index(layer) for layer in chosen]], tuple(chosen)
+    by_model_layer = np.zeros((count, load.shape[1]), load.dtype)
+    by_model_layer[list(statistics.row_layers)] = load
+    return by_model_layer[chosen.start : chosen.stop], tuple(chosen)
 
 
 def _compare(

@@ -83,4 +83,4 @@ class Summary:
         size = f"{len(self.layers)} layers, {self.num_experts} experts"
         if len(self.steps) == 1:
             return f"{size}, 1 step"
-        return f"{size}, {len(self.steps)} steps from {self.steps[0]} to {self.steps[-1]}"
+        return f"{size}, {len(self.steps)} steps from {min(self.steps)} to {max(self.steps)}"

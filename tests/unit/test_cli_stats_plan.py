@@ -8,9 +8,8 @@ from click.testing import CliRunner
 from megatron_moe_ext.cli import main
 from tests.support.data import DATA, public_file
 
-SAMPLE = (
-    DATA / "statistics_v1"
-)  # Over all steps: layer 1 is 48 60 72 84, layer 3 is 96 108 120 132.
+# Over all steps, layer 1 is 48 60 72 84 and layer 3 is 96 108 120 132.
+SAMPLE = DATA / "statistics_v1"
 
 
 def run(*arguments):
@@ -37,7 +36,9 @@ def test_stats(tmp_path):
     found = result_of("stats", SAMPLE, "--logical-count", "c.json")
     assert (found["steps"], found["num_ranks"]) == ([5, 9, 7], 2)
     assert found["imbalance"] == pytest.approx((156 / 132 + 252 / 228) / 2)
-    assert re.search(r"\n1 +264 +1.182 +1.182 +3 +1.27 +0\n", run("stats", SAMPLE).stdout)
+    printed = run("stats", SAMPLE).stdout
+    assert re.search(r"\n1 +264 +1.182 +1.182 +3 +1.27 +0\n", printed)
+    assert "3 steps from 5 to 9" in printed
     exported = json.loads((tmp_path / "c.json").read_text())["logical_count"]
     assert exported == [[0] * 4, [48, 60, 72, 84], [0] * 4, [96, 108, 120, 132]]
     assert result_of("stats", "c.json", "--ranks", 2)["imbalance"] == found["imbalance"]
@@ -76,6 +77,16 @@ def test_zero_load_warns_and_needs_layers_only_for_ascend(tmp_path):
     assert "every count is zero" in run("stats", "zero.json", "--report", "r.html").stderr
 
 
+def test_an_idle_moe_layer_keeps_its_position_when_named(tmp_path):
+    source = recording(tmp_path / "load.json", [[0] * 4, [0] * 4, [9, 9, 1, 1]])
+    result = run(
+        "plan", source, "--ranks", 2, "--layers", "1-3", "--format", "ascend", "-o", "p.json"
+    )
+    assert "all zero in rows [0]" in result.stderr
+    _, busy = json.loads((tmp_path / "p.json").read_text())["layer_list"]
+    assert [sum(e < 2 for e in rank["device_expert"]) for rank in busy["device_list"]] == [1, 1]
+
+
 def test_real_recordings():
     found = result_of("plan", public_file("loads/r1_1k1k.pt"), "--ranks", 32, "--slots", 288)
     assert found["layers"] == list(range(3, 61))
@@ -101,13 +112,19 @@ def test_real_recordings():
         (["plan", "negative.json", "--ranks", 2], "not negative"),
         (["plan", "nan.json", "--ranks", 2], "holds nan"),
         (["plan", SAMPLE, "--ranks", 2, "--slots", 5], "do not divide"),
-        (["plan", SAMPLE, "--ranks", 2, "--layers", "1-2"], "--layers does not fit"),
+        (["plan", SAMPLE, "--ranks", 2, "--layers", "1-3"], "leaves out layer 3"),
+        (["plan", SAMPLE, "--ranks", 2, "--layers", "1-5"], "the model has 4 layers"),
+        (["plan", "text.json", "--ranks", 2], "holds text"),
+        (["plan", "null.json", "--ranks", 2], "holds a null"),
+        (["plan", "comment.json", "--ranks", 2], "not valid JSON"),
         (["plan", SAMPLE, "--ranks", 2, "--previous", "ok.json"], "not a placement"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_2(tmp_path, arguments, message):
-    for name, value in ("ok", 1), ("negative", -1), ("nan", float("nan")):
+    values = {"ok": 1, "negative": -1, "nan": float("nan"), "text": "n/a", "null": None}
+    for name, value in values.items():
         recording(tmp_path / f"{name}.json", [[1, value]])
+    (tmp_path / "comment.json").write_text('// load\n{"logical_count": [[1, 1]]}')
     result = run(*arguments, "--json")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr

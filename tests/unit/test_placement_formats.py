@@ -6,10 +6,12 @@ scripts/check_exports.py runs the engines' own loaders, which these tests do not
 import json
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 import yaml
 
+from megatron_moe_ext._files import read_yaml
 from megatron_moe_ext.balance.placement import Placement
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from tests.support.data import public_file
@@ -40,7 +42,8 @@ def ascend_map(*layers):
     }
 
 
-def saved(tmp_path, format, name="p.json"):
+def saved(tmp_path, format, name=None):
+    name = name or ("p.yaml" if format == "trtllm" else "p.json")
     PLACEMENT.save(tmp_path / name, format)
     return tmp_path / name
 
@@ -51,7 +54,7 @@ def load(tmp_path, document, **options):
 
 
 def test_trtllm_keys_are_model_layers(tmp_path):
-    assert yaml.safe_load(saved(tmp_path, "trtllm", "p.yaml").read_text()) == {
+    assert yaml.safe_load(saved(tmp_path, "trtllm").read_text()) == {
         "num_slots": 4,
         "layer_updates_per_iter": 0,
         "initial_global_assignments": {1: ROWS[0], 3: ROWS[1]},
@@ -105,7 +108,7 @@ def test_round_trip(tmp_path, format, name):
 def test_layer_numbers_are_never_guessed(tmp_path, source, target, message):
     placement = Placement.load(saved(tmp_path, source), num_ranks=2)
     with pytest.raises(MoeExtError, match=message):
-        placement.save(tmp_path / "out.json", target)
+        placement.save(tmp_path / ("out.yaml" if target == "trtllm" else "out.json"), target)
 
 
 def test_trtllm_layers_are_sorted_as_numbers(tmp_path):
@@ -177,7 +180,8 @@ def test_pickled_objects_are_refused(tmp_path):
         ("vllm", "p.json", "no format 'vllm'"),
         ("sglang", "p.yaml", r"\.json or \.pt"),
         ("ascend", "p.pt", r"end in \.json"),
-        ("trtllm", "", "is a folder"),
+        ("trtllm", "p.json", r"\.yaml or \.yml"),
+        ("trtllm", ".", "is a folder"),
         ("trtllm", "file/p.yaml", "Cannot write"),
     ],
 )
@@ -190,7 +194,7 @@ def test_bad_targets(tmp_path, format, name, message):
 def test_real_files(tmp_path):
     path = public_file("placements/trtllm_ep8.yaml")
     Placement.load(path, num_ranks=8, num_experts=384).save(tmp_path / "p.yaml", "trtllm")
-    assert yaml.safe_load((tmp_path / "p.yaml").read_text()) == yaml.safe_load(path.read_text())
+    assert read_yaml(tmp_path / "p.yaml") == read_yaml(path)
     path = public_file("placements/ascend_toy.json")
     Placement.load(path).save(tmp_path / "p.json", "ascend")
     assert json.loads((tmp_path / "p.json").read_text()) == json.loads(path.read_text())
@@ -215,6 +219,13 @@ def test_default_placement(experts, ranks, redundant, shared, expected):
         num_shared_experts=shared,
     )
     assert placement.slot_to_expert.tolist() == [expected] * 2
+
+
+def test_weights_reach_their_slots_and_come_back_in_order():
+    placement, weights = Placement([[2, 0, 1]], num_ranks=1), np.array([1, 2, 3])
+    in_slots = weights[placement.slot_to_expert[0]]
+    assert in_slots.tolist() == [3, 1, 2]
+    assert in_slots[placement.log2phy(0)[0]].tolist() == [1, 2, 3]
 
 
 def test_expert_map_and_log2phy():

@@ -18,7 +18,7 @@ FIRST, SECOND = np.array([[90, 0, 5, 1], [1, 2, 3, 80]]), np.array([[0, 70, 1, 1
 
 @pytest.mark.parametrize("format", ["trtllm", "sglang", "ascend", "fastdeploy"])
 def test_plans_from_the_whole_interval_and_writes(tmp_path, format):
-    path = tmp_path / "p.json"
+    path = tmp_path / ("p.yaml" if format == "trtllm" else "p.json")
     path.write_text("an earlier run's plan")
     manager = PlacementManager(**SIZES, interval=2, path=path, format=format)
     other_rank = PlacementManager(**SIZES, interval=2)

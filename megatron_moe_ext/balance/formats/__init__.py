@@ -1,7 +1,7 @@
 """Placement files of the serving engines.
 
-Each engine's module has `KEY`, which marks its files, `SUFFIXES`, the file names that the engine
-opens (empty for any), `read(document) -> Contents` and `write(placement, path)`.
+Each engine's module has `KEY`, which marks its files, `SUFFIXES`, the endings that they may
+have, `read(document) -> Contents` and `write(placement, path)`.
 """
 
 from collections.abc import Iterable
@@ -21,13 +21,13 @@ FORMATS = {"trtllm": trtllm, "sglang": sglang, "ascend": ascend, "fastdeploy": f
 
 
 def writer_for(path: PathLike | None, format: str) -> ModuleType:
-    """The module of `format`, once it is known that its engine would open `path`."""
+    """The module of `format`, once it is known that `path` suits it."""
     if format not in FORMATS:
         raise MoeExtError(f"There is no format {format!r}. Use one of {', '.join(FORMATS)}.")
     module = FORMATS[format]
     if path is not None and Path(path).is_dir():
         raise MoeExtError(f"{path} is a folder. Give the name of the placement file.")
-    if path is not None and module.SUFFIXES and Path(path).suffix not in module.SUFFIXES:
+    if path is not None and Path(path).suffix not in module.SUFFIXES:
         raise MoeExtError(
             f"{path}: a file in the {format} format must end in {' or '.join(module.SUFFIXES)}. "
             "Change the name or the format."

@@ -36,7 +36,8 @@ def read_document(path: PathLike) -> dict[Any, Any]:
     else:
         with open_text(path) as text:
             braces = text.read(4096).lstrip().startswith("{")
-        is_json = braces and Path(path).suffix not in (".yaml", ".yml")
+        suffix = Path(path).suffix
+        is_json = suffix == ".json" or (braces and suffix not in (".yaml", ".yml"))
         document = read_json(path) if is_json else read_yaml(path)
     if not isinstance(document, dict):
         found = "nothing" if document is None else f"a {type(document).__name__}"

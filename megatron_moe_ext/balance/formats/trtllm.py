@@ -10,7 +10,7 @@ from megatron_moe_ext.balance.placement import Placement
 from megatron_moe_ext.errors import MoeExtError
 
 KEY = "initial_global_assignments"
-SUFFIXES = ()
+SUFFIXES = (".yaml", ".yml")
 
 
 def read(document: dict[Any, Any]) -> Contents:
