@@ -34,7 +34,13 @@ def run(data: Path, peers: Path) -> list[tuple[str, str]]:
         ) as (deepseek,),
     ):
         planners = {"ours": _ours, "vLLM": _vllm(abstract, default), "SGLang": _sglang(deepseek)}
-        return _figures(planners, short, long)
+        # On a busy machine torch's threads wait for each other, which would slow only the peers.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return _figures(planners, short, long)
+        finally:
+            torch.set_num_threads(threads)
 
 
 def _ours(load: np.ndarray, old: np.ndarray | None, nodes: int, groups: int) -> np.ndarray:

@@ -11,6 +11,7 @@ import argparse
 import itertools
 import runpy
 import tempfile
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("--tensorrt-llm", type=Path, metavar="CHECKOUT")
     args = parser.parse_args()
     cache = args.cache
+    warnings.filterwarnings("ignore", module="vllm_ascend")
     sglang = "sglang.srt.eplb.expert_location", "sglang.srt.eplb.eplb_algorithms"
     ascend = "vllm_ascend.eplb.core.eplb_utils"
     with tempfile.TemporaryDirectory() as scratch:
