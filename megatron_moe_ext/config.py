@@ -1,0 +1,59 @@
+"""The plugin's settings. docs/configuration.md describes each one."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic.dataclasses import dataclass
+
+from megatron_moe_ext._settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.stats.files import parse_step_range
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class PlacementConfig:
+    """The expert placement that training keeps up to date for the inference engine."""
+
+    num_ranks: Size
+    num_slots: Size
+    num_nodes: Size = 1
+    num_groups: Size = 1
+    interval: Size = 1
+    path: Path | None = None
+    format: Literal["sglang", "trtllm", "ascend", "fastdeploy"] = "sglang"
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class Config:
+    spare_experts_per_rank: Count = 0
+    min_balancing_gain: Share = 0.02
+    statistics_path: Path | None = None
+    statistics_steps: str | None = None
+    first_step: Count = 0
+    placement: PlacementConfig | None = None
+    min_agreement: Share = 0.5
+    max_fallback_fraction: Share = 0.1
+    strict: bool = False
+    dump_path: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.statistics_steps is not None:
+            parse_step_range(self.statistics_steps)
+
+
+def resolve_config(source: Any) -> Config | None:
+    """The settings that `source` and the environment ask for, or None if neither asks for any."""
+    if source is None:
+        source = os.environ.get("MOE_EXT_CONFIG") or None
+    config = Config() if source is None else load_settings(Config, source)
+    steps = config.statistics_steps or os.environ.get("EXPERT_STATISTIC_ITER_RANGE")
+    if not steps:
+        return None if source is None else config
+    try:
+        parse_step_range(steps)
+    except MoeExtError as error:
+        raise MoeExtError(f"EXPERT_STATISTIC_ITER_RANGE: {error}") from None
+    path = config.statistics_path or os.environ.get("EXPERT_STATISTIC_PATH") or "expert_statistic"
+    return dataclasses.replace(config, statistics_steps=steps, statistics_path=Path(path))

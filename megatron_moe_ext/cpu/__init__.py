@@ -1,0 +1,32 @@
+"""Real Megatron-Core on a machine with no GPU: its model, schedules, DDP and optimizer on gloo."""
+
+import functools
+import os
+
+import torch
+
+from megatron_moe_ext.cpu import _collectives, _cuda, _imports
+from megatron_moe_ext.errors import MoeExtError
+
+__all__ = ["enable"]
+
+
+@functools.cache
+def enable() -> None:
+    """Send Megatron's CUDA calls to the CPU for the rest of this process.
+
+    Call it before importing Megatron, then start `torch.distributed` with the gloo backend.
+    """
+    if torch.cuda.is_available():
+        raise MoeExtError(
+            "The no-GPU backend cannot run beside a visible GPU. Set CUDA_VISIBLE_DEVICES= (empty)."
+        )
+    # Megatron compiles small fusions on first use, which costs a minute and needs a compiler.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    _imports.import_megatron()
+    _cuda.redirect()
+    _collectives.complete_gloo()
+
+    from megatron_moe_ext.cpu import _layers
+
+    _layers.complete_local_layers()

@@ -1,0 +1,118 @@
+"""What Megatron's local layers lack without Transformer Engine: SP norms, CP and packed attention.
+
+Plain torch, so it also serves a GPU that has no Transformer Engine. Attention builds its whole
+mask: it is for correctness, not for long sequences.
+
+Shapes: s local tokens, b batch, h query heads, g key groups, d head size.
+"""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models import backends
+from megatron.core.transformer import multi_token_prediction
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.moe import moe_utils
+
+from megatron_moe_ext._overrides import Overrides
+from megatron_moe_ext.errors import MoeExtError
+
+
+def _without(config: Any, **changes: Any) -> Any:
+    config = copy.copy(config)
+    vars(config).update(changes)
+    return config
+
+
+def _new_norm(new: Callable[..., Any], cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+    norm = new(cls, _without(config, sequence_parallel=False), *args, **kwargs)
+    for parameter in norm.parameters():
+        parameter.sequence_parallel = config.sequence_parallel  # sums its gradient over TP
+    return norm.to(config.params_dtype)
+
+
+def _init_attention(
+    init: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    init(self, _without(config, context_parallel_size=1), *args, **kwargs)
+    self.config = config
+
+
+def _token_order(bounds: list[int], cp_size: int) -> torch.Tensor:
+    """`[cp_size, s]`: each local token's place in the whole stream, under zigzag CP."""
+    if cp_size == 1:
+        return torch.arange(bounds[-1])[None]
+    slots = torch.arange(bounds[-1]).tensor_split(bounds[1:-1])
+    parts = [slot.view(2, cp_size, -1) for slot in slots if len(slot)]
+    return torch.cat([torch.cat([early, late.flip(0)], dim=1) for early, late in parts], dim=1)
+
+
+def _attend(
+    attend: Callable[..., torch.Tensor],
+    self: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *args: Any,
+    packed_seq_params: Any = None,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """Causal attention. Query `[s, b, h, d]`, key and value `[s, b, g, d]`; no b when packed."""
+    packed, cp_size = packed_seq_params, self.config.context_parallel_size
+    if packed is None and cp_size == 1:
+        return attend(self, query, key, value, *args, **kwargs)
+    for setting in ("window_size", "attn_logit_softcapping", "apply_query_key_layer_scaling"):
+        if getattr(self.config, setting, None):
+            raise MoeExtError(f"{setting} with CP or packing needs Transformer Engine.")
+    if self.softmax_offset is not None or "causal" not in self.attn_mask_type.name:
+        raise MoeExtError("Only plain causal attention runs with CP or packing on local layers.")
+
+    bounds = [0, len(query) * cp_size]
+    if packed is not None:
+        query, key, value = query[:, None], key[:, None], value[:, None]
+        slots = packed.cu_seqlens_q_padded
+        bounds = (packed.cu_seqlens_q if slots is None else slots).tolist()
+    order = _token_order(bounds, cp_size).to(query.device)
+    sequence = torch.bucketize(order, order.new_tensor(bounds), right=True)
+    rank = parallel_state.get_context_parallel_rank()
+    visible = (order.flatten() <= order[rank, :, None]) & (
+        sequence.flatten() == sequence[rank, :, None]
+    )
+    key, value = tensor_parallel.gather_from_sequence_parallel_region(
+        torch.cat([key, value], dim=-1), group=parallel_state.get_context_parallel_group()
+    ).split([key.shape[-1], value.shape[-1]], dim=-1)
+    query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
+    context = torch.nn.functional.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=visible,
+        dropout_p=self.attention_dropout.p if self.training else 0.0,
+        scale=self.softmax_scale,
+        enable_gqa=True,
+    )
+    return context.permute(2, 0, 1, 3).flatten(2)
+
+
+@functools.cache
+def complete_local_layers() -> None:
+    overrides = Overrides()
+    norm = backends.LocalSpecProvider().layer_norm(rms_norm=True)
+    overrides.wrap(norm, "__new__", _new_norm)
+    overrides.wrap(DotProductAttention, "__init__", _init_attention)
+    overrides.wrap(DotProductAttention, "forward", _attend)
+    if HAVE_TE:
+        return
+    # Names that Megatron uses even where their import from Transformer Engine failed.
+    vars(moe_utils).setdefault("te_general_gemm", None)
+    if hybrid := sys.modules.get("megatron.core.models.hybrid.hybrid_block"):
+        overrides.wrap(hybrid.TENorm, "__new__", lambda _, cls, *args, **kw: norm(*args, **kw))
+    mtp = vars(multi_token_prediction)
+    if "is_inference_column_parallel_linear" in mtp:
+        mtp["is_inference_column_parallel_linear"] = lambda module: False

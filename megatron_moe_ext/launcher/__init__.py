@@ -1,0 +1,1 @@
+"""A small trainer on the plugin's public API: Hugging Face checkpoints, packing and GRPO."""

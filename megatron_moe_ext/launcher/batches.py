@@ -1,0 +1,94 @@
+"""Turning rollouts into this rank's micro-batches, padded or packed.
+
+Shapes: b sequences, s tokens after the CP slice; a packed batch has b = 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state as mpu
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from megatron_moe_ext import Rollout, Routes
+from megatron_moe_ext.launcher.settings import Job
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    inputs: dict[str, Any]  # for GPTModel.forward, which then returns -log p of each next token
+    members: list[int]  # the rollouts in it; fillers come after them
+    routes: list[Routes]
+    # [b, s]: the place of each predicted token among all generated tokens, or -1.
+    target: torch.Tensor
+
+    @property
+    def lengths(self) -> list[int]:
+        return [routes.num_tokens for routes in self.routes]
+
+
+class Dataset:
+    """Per-token values, such as log-probs, are flat: all rollouts' generated tokens in order."""
+
+    def __init__(self, rollouts: Sequence[Rollout], job: Job) -> None:
+        self.rollouts, self._layout, self._size = rollouts, job.parallel, job.micro_batch_size
+        self.generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
+        self._starts = np.cumsum([0, *self.generated])
+        self._multiple = self._layout.tp * (2 * self._layout.cp if self._layout.cp > 1 else 1)
+
+    def micro_batches(self, members: Sequence[int]) -> list[MicroBatch]:
+        """This DP rank's share of these rollouts. Empty sequences even out the ranks."""
+        layout, dp = self._layout, mpu.get_data_parallel_world_size()
+        groups = [list(members[i : i + self._size]) for i in range(0, len(members), self._size)]
+        groups += [[]] * (-len(groups) % (dp * (layout.pp if layout.vpp > 1 else 1)))
+        slots = [self._slots(group) for group in groups]
+        if layout.pp > 1:  # pipeline stages exchange tensors of one shape
+            slots = [self._widen(sizes, max(map(sum, slots))) for sizes in slots]
+        mine = slice(mpu.get_data_parallel_rank(), None, dp)
+        return [self._build(*pair) for pair in zip(groups[mine], slots[mine], strict=True)]
+
+    def _slots(self, group: list[int]) -> list[int]:
+        lengths = [len(self.rollouts[i].token_ids) for i in group] or [1]
+        sizes = [length + -length % self._multiple for length in lengths]
+        return sizes if self._layout.packed else [max(sizes)] * self._size
+
+    def _widen(self, sizes: list[int], total: int) -> list[int]:
+        if self._layout.packed:
+            return [*sizes[:-1], total - sum(sizes[:-1])]
+        return [total // len(sizes)] * len(sizes)
+
+    def _row(self, member: int | None, size: int) -> np.ndarray:
+        """`[4, size / cp]`: the tokens, next tokens, positions and targets of one slot."""
+        row = np.zeros((4, size), dtype=np.int64)
+        row[2], row[3] = np.arange(size), -1
+        if member is not None:
+            tokens, prompt = self.rollouts[member].token_ids, self.rollouts[member].prompt_length
+            row[0, : len(tokens)], row[1, : len(tokens) - 1] = tokens, tokens[1:]
+            row[3, prompt - 1 : len(tokens) - 1] = np.arange(*self._starts[member : member + 2])
+        if self._layout.cp == 1:
+            return row
+        parts, rank = np.split(row, 2 * self._layout.cp, axis=1), mpu.get_context_parallel_rank()
+        return np.hstack([parts[rank], parts[-1 - rank]])
+
+    def _build(self, group: list[int], slots: list[int]) -> MicroBatch:
+        device, fillers = torch.cuda.current_device(), len(slots) - len(group)
+        rows = list(map(self._row, [*group, *[None] * fillers], slots))
+        batch = np.hstack(rows)[:, None] if self._layout.packed else np.stack(rows, axis=1)
+        tokens, labels, positions, target = torch.from_numpy(batch).to(device)
+        inputs = dict(input_ids=tokens, position_ids=positions, attention_mask=None, labels=labels)
+        if self._layout.packed:
+            bounds = torch.tensor([0, *slots], device=device).cumsum(0, dtype=torch.int32)
+            inputs["packed_seq_params"] = PackedSeqParams(
+                qkv_format="thd",
+                cu_seqlens_q=bounds,
+                cu_seqlens_kv=bounds,
+                cu_seqlens_q_padded=bounds,
+                cu_seqlens_kv_padded=bounds,
+                max_seqlen_q=max(slots),
+                max_seqlen_kv=max(slots),
+            )
+        empty = Routes(self.rollouts[0].routes.expert_ids[:0])
+        routes = [self.rollouts[i].routes for i in group] + [empty] * fillers
+        return MicroBatch(inputs, group, routes, target)

@@ -1,0 +1,93 @@
+"""Starting a job's ranks with torchrun, and passing on what they report."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_moe_ext._files import require_writable
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.launcher.settings import Job, TrainJob
+
+Event = dict[str, Any]
+
+
+class RankFailure(RuntimeError):
+    """A rank stopped for another reason than bad input."""
+
+
+def launch(jobs: Sequence[Job], on_event: Callable[[Event], None], *, cpu_ok: bool = False) -> None:
+    """Run `jobs`, which share one layout, in order. Under torchrun, act as one of its ranks.
+
+    `cpu_ok` allows the CPU on a machine that has too few GPUs.
+    """
+    layout, is_rank = jobs[0].parallel, "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+    ranks = int(os.environ["WORLD_SIZE"]) if is_rank else layout.ranks or layout.min_ranks
+    for job in jobs:
+        _preflight(job, ranks)
+    if is_rank:
+        from megatron_moe_ext.launcher.worker import run_rank
+
+        return run_rank(jobs, on_event)
+
+    import torch
+
+    environment = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)), **os.environ}
+    if 0 < (gpus := torch.cuda.device_count()) < ranks:
+        if not cpu_ok:
+            raise MoeExtError(
+                f"This layout needs {ranks} GPUs, and there are {gpus}. Choose a smaller one, or "
+                "set CUDA_VISIBLE_DEVICES= (empty) to run on the CPU."
+            )
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.TemporaryDirectory(prefix="moe-ext-") as folder:
+        (Path(folder) / "jobs.pickle").write_bytes(pickle.dumps(jobs))
+        _torchrun(Path(folder), ranks, environment, on_event)
+
+
+def _preflight(job: Job, ranks: int) -> None:
+    checkpoint = Checkpoint(job.model)
+    job.parallel.check(checkpoint, ranks)
+    job.load_rollouts(checkpoint)
+    if isinstance(job, TrainJob) and job.save is not None:
+        require_writable(job.save)
+        if any(not path.name.endswith(".tmp") for path in job.save.iterdir()):
+            raise MoeExtError(f"save: {job.save} is not empty. Choose a new folder.")
+
+
+def _torchrun(
+    folder: Path, ranks: int, environment: dict[str, str], on_event: Callable[[Event], None]
+) -> None:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [f"--log-dir={folder}", "-m", "megatron_moe_ext.launcher.worker", str(folder)]
+    with open(folder / "log", "w") as log:
+        torchrun = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
+    # Being terminated must take the ranks down too.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        for line in torchrun.stdout or ():
+            if line.startswith(b'{"event"'):
+                on_event(json.loads(line))
+        torchrun.wait()
+    finally:
+        torchrun.terminate()
+        torchrun.communicate()
+        signal.signal(signal.SIGTERM, previous)
+    if torchrun.returncode == 0:
+        return
+    # The first failure is the cause. The others lost their peer.
+    for path in sorted(folder.glob("*.failure")):
+        failure = json.loads(path.read_text())
+        raise (MoeExtError if failure["bad_input"] else RankFailure)(failure["message"])
+    tail = (folder / "log").read_text(errors="replace")[-3000:]
+    raise RankFailure(f"A rank died without a message. Was it out of memory?\n{tail}")

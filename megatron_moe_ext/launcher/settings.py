@@ -1,0 +1,119 @@
+"""What the launcher runs, checked before any rank starts. docs/configuration.md has each key."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic.dataclasses import dataclass
+
+from megatron_moe_ext._settings import KNOWN_KEYS_ONLY, Size, load_settings
+from megatron_moe_ext.config import Config
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.routes.read import read_rollouts
+from megatron_moe_ext.routes.rollout import Rollout
+
+_Positive = Annotated[float, pydantic.Field(gt=0)]
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class Parallel:
+    tp: Size = 1  # with SP
+    pp: Size = 1
+    vpp: Size = 1
+    cp: Size = 1
+    ep: Size = 1
+    etp: Size = 1
+    ranks: Size | None = None  # what is left over is data parallel
+    first_stage_layers: Size | None = None
+    packed: bool = False
+    recompute: Literal["none", "selective", "full"] = "none"
+
+    @property
+    def min_ranks(self) -> int:
+        return self.pp * math.lcm(self.tp * self.cp, self.ep * self.etp)
+
+    def check(self, checkpoint: Checkpoint, ranks: int) -> None:
+        model = checkpoint.transformer
+        layers, stages = model["num_layers"], self.pp
+        if self.pp == 1 and (self.vpp > 1 or self.first_stage_layers):
+            raise MoeExtError("Impossible layout: vpp and first_stage_layers need pp above 1.")
+        if self.first_stage_layers:
+            layers, stages = layers - self.first_stage_layers, stages - 1
+        dense = 0 in model["moe_layer_freq"]
+        for setting, parts, total, what in [
+            ("pp x lcm(tp x cp, ep x etp)", self.min_ranks, ranks, "ranks"),
+            ("pp x vpp", stages * self.vpp, layers, "layers"),
+            ("vpp", self.vpp, self.first_stage_layers or self.vpp, "layers of the first stage"),
+            ("ep", self.ep, model["num_moe_experts"], "experts"),
+            ("etp", self.etp, model["moe_ffn_hidden_size"], "expert channels"),
+            ("tp", self.tp, model["num_query_groups"], "key-value heads"),
+            ("tp", self.tp, checkpoint.gpt["vocab_size"], "vocabulary entries"),
+            ("tp", self.tp, model["ffn_hidden_size"] if dense else self.tp, "MLP channels"),
+        ]:
+            if total < parts or total % parts:
+                raise MoeExtError(
+                    f"Impossible layout: {setting} = {parts} does not divide the {total} {what}. "
+                    "Choose a divisor."
+                )
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class Job:
+    model: Path
+    rollouts: Annotated[
+        list[Path],
+        pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        pydantic.Field(min_length=1),
+    ]
+    parallel: Parallel = dataclasses.field(default_factory=Parallel)
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    micro_batch_size: Size = 2
+    plugin: Config = dataclasses.field(default_factory=Config)
+    timeout: _Positive = 600  # seconds that a rank waits for the others
+
+    def load_rollouts(self, checkpoint: Checkpoint) -> list[Rollout]:
+        shape = checkpoint.shape
+        rollouts = [item for path in self.rollouts for item in read_rollouts(path, model=shape)]
+        for rollout in rollouts:
+            if rollout.token_ids.max() >= checkpoint.gpt["vocab_size"]:
+                raise MoeExtError(
+                    f"{rollout.name} holds token {rollout.token_ids.max()}, but the vocabulary has "
+                    f"{checkpoint.gpt['vocab_size']}. Pass the model that generated it."
+                )
+            self._check_rollout(rollout)
+        if all(len(rollout.token_ids) == rollout.prompt_length for rollout in rollouts):
+            raise MoeExtError("The rollouts hold no generated token. Pass some that do.")
+        return rollouts
+
+    def _check_rollout(self, rollout: Rollout) -> None:
+        if rollout.logprobs is None:
+            raise MoeExtError(f"{rollout.name} has no logprobs. Ask the engine for them.")
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class TrainJob(Job):
+    mode: Literal["r3", "r2", "off"] = "r3"
+    steps: Size = 1
+    batch_size: Size | None = None
+    lr: _Positive = 1e-6
+    clip: _Positive = 0.2
+    save: Path | None = None
+
+    @pydantic.field_validator("mode", mode="before")
+    @classmethod
+    def _off(cls, mode: Any) -> Any:
+        return "off" if mode is False else mode  # YAML reads a bare `off` as false
+
+    def _check_rollout(self, rollout: Rollout) -> None:
+        if rollout.reward is None:
+            raise MoeExtError(f'{rollout.name} has no reward. Add a "reward" to every record.')
+
+
+def read_train_job(path: Path) -> TrainJob:
+    """Inputs are relative to the config file, and outputs to the working directory."""
+    job = load_settings(TrainJob, path)
+    rollouts = [path.parent / name.expanduser() for name in job.rollouts]
+    return dataclasses.replace(job, model=path.parent / job.model.expanduser(), rollouts=rollouts)

@@ -1,0 +1,177 @@
+"""Which token each router row holds, on one rank.
+
+A *token index* is shaped like the rank's `input_ids`, `[b, s]`. It holds each token's offset in
+the concatenated sequences, and -1 for padding. Routers see it sequence-first, cut once more by SP.
+
+Shapes: b batch, s tokens after the CP slice, R router rows, L layers, K experts per token.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.routes.routes import Routes, has_route
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's place in context parallelism (CP) and sequence parallelism (SP)."""
+
+    cp_size: int = 1
+    cp_rank: int = 0
+    sp_size: int = 1
+    sp_rank: int = 0
+    contiguous_cp: bool = False
+
+
+def _cp_slice(slots: np.ndarray, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+    """The slot and the position in it of each token that this CP rank keeps of a packed stream."""
+    parts = shard.cp_size if shard.contiguous_cp or shard.cp_size == 1 else 2 * shard.cp_size
+    for size in [slots.sum()] if shard.contiguous_cp else slots[slots % parts != 0]:
+        if size % parts:
+            raise MoeExtError(
+                f"CP {shard.cp_size} cannot cut {size} tokens in {parts} equal parts. "
+                f"Pad to a multiple of {parts}, or pass token_index."
+            )
+    if shard.contiguous_cp or shard.cp_size == 1:
+        size = slots.sum() // parts
+        place = np.arange(shard.cp_rank * size, (shard.cp_rank + 1) * size)
+        slot = np.searchsorted(slots.cumsum(), place, side="right")
+        return slot, place - (slots.cumsum() - slots)[slot]
+    # Zigzag: rank r keeps parts r and parts-1-r of every slot.
+    sizes = np.repeat(slots // parts, 2)
+    starts = sizes * np.tile([shard.cp_rank, parts - 1 - shard.cp_rank], len(slots))
+    position = np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    return np.repeat(np.arange(len(slots)), 2 * slots // parts), position
+
+
+def _require_room(lengths: np.ndarray, room: np.ndarray) -> None:
+    # A trainer may leave out the last token, which predicts nothing.
+    for i in np.flatnonzero(lengths - 1 > room):
+        raise MoeExtError(
+            f"Sequence {i} has {lengths[i]} tokens, but its place in the batch holds {room[i]}. "
+            "Pass the routes in batch order, and truncate() them if the tokens were cut."
+        )
+
+
+def padded_index(lengths: Sequence[int], shape: tuple[int, int], shard: Shard) -> np.ndarray:
+    """The token index `[b, s]` of a right-padded batch whose `input_ids` have `shape` here."""
+    if len(lengths) != shape[0]:
+        raise MoeExtError(
+            f"Got {len(lengths)} sequences for a batch of {shape[0]}. Pass one per row, or "
+            "describe a packed batch with packed_seq_params or token_index."
+        )
+    length = np.array(lengths, dtype=np.int64)
+    width = shape[1] * shard.cp_size
+    _require_room(length, np.full(len(length), width))
+    _, position = _cp_slice(np.array([width]), shard)
+    return np.where(position < length[:, None], (length.cumsum() - length)[:, None] + position, -1)
+
+
+def packed_index(
+    lengths: Sequence[int], slots: Sequence[int], shard: Shard, fed: Sequence[int] | None = None
+) -> np.ndarray:
+    """The token index `[1, s]` of sequences packed at the starts of slots of the given sizes.
+
+    Slots beyond the last sequence are padding. `fed` is the trainer's own count of the tokens in
+    each slot, where it has one.
+    """
+    if len(lengths) > len(slots):
+        raise MoeExtError(
+            f"Got {len(lengths)} sequences, but packed_seq_params describes {len(slots)}. "
+            "Pass this micro-batch's sequences only."
+        )
+    room = np.array(slots, dtype=np.int64)
+    length = np.zeros_like(room)
+    length[: len(lengths)] = lengths
+    held = room if fed is None else np.array(fed)
+    # Where the two differ, `fed` leaves out the padding, so it is the sequence's true length.
+    for i in np.flatnonzero((held != room) & (held != length) & (held != length - 1)):
+        raise MoeExtError(
+            f"Sequence {i} has {held[i]} tokens in cu_seqlens_q, but routes or a length for "
+            f"{length[i]}. Pass one for every sequence, in batch order."
+        )
+    _require_room(length, held)
+    slot, position = _cp_slice(room, shard)
+    offset = (length.cumsum() - length)[slot] + position
+    return np.where(position < np.minimum(length, held)[slot], offset, -1)[None]
+
+
+def check_index(token_index: np.ndarray, lengths: Sequence[int], shard: Shard) -> None:
+    """Refuse a caller's token index that cannot describe sequences of these lengths."""
+    total = sum(lengths)
+    if token_index.dtype.kind not in "iu":
+        raise MoeExtError(f"token_index holds {token_index.dtype} values. Pass integer offsets.")
+    if token_index.size and (token_index.min() < -1 or token_index.max() >= total):
+        raise MoeExtError(
+            f"token_index runs from {token_index.min()} to {token_index.max()}, but the sequences "
+            f"hold {total} tokens. Pass offsets into their concatenation, and -1 for padding."
+        )
+    uses = np.bincount(token_index[token_index >= 0].astype(np.int64), minlength=total)
+    for offset in np.flatnonzero(uses > 1):
+        raise MoeExtError(f"token_index holds offset {offset} twice. Use -1 for padding.")
+    if shard.cp_size == 1:
+        for offset in np.setdiff1d(np.flatnonzero(uses == 0), np.cumsum(lengths) - 1):
+            sequence = np.searchsorted(np.cumsum(lengths), offset, side="right")
+            raise MoeExtError(
+                f"token_index leaves out offset {offset}, in sequence {sequence}. Offsets count "
+                "all tokens of every sequence, and only a sequence's last token may be left out."
+            )
+
+
+class Rows:
+    """The token in each of a router's R rows."""
+
+    def __init__(self, token_index: np.ndarray, lengths: Sequence[int], shard: Shard) -> None:
+        size = token_index.shape[1] // shard.sp_size
+        local = token_index[:, shard.sp_rank * size : (shard.sp_rank + 1) * size]
+        self.offset: np.ndarray = local.T.astype(np.int64).ravel()
+        self.real: np.ndarray = self.offset >= 0
+        self.lengths = list(lengths)
+        self._bounds = np.cumsum([0, *lengths])
+
+    def sequences(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each sequence with tokens here: its number, their rows and their positions."""
+        rows = np.argsort(self.offset, kind="stable")
+        cuts = np.searchsorted(self.offset[rows], self._bounds)
+        for i in np.flatnonzero(np.diff(cuts)):
+            mine = rows[cuts[i] : cuts[i + 1]]
+            yield int(i), mine, self.offset[mine] - self._bounds[i]
+
+    def tokens(self) -> np.ndarray:
+        """`[real rows, 2]`: the sequence and the position of each real row."""
+        offset = self.offset[self.real]
+        sequence = np.searchsorted(self._bounds, offset, side="right") - 1
+        return np.stack([sequence, offset - self._bounds[sequence]], axis=1)
+
+    def expects_route(self) -> np.ndarray:
+        """`[R]`: real rows but each sequence's last token, for which engines return no route."""
+        last = np.zeros(self._bounds[-1] + 1, dtype=bool)
+        last[self._bounds[1:] - 1] = True
+        return self.real & ~last[self.offset]
+
+    def take(self, routes: Sequence[Routes], columns: Sequence[Sequence[int]]) -> np.ndarray:
+        """int16 `[L, K, R]`: the layer columns `columns[i]` of each `routes[i]`, in row order.
+
+        Padding, and cells without K distinct experts, are all -1.
+        """
+        layers, topk = len(columns[0]), routes[0].expert_ids.shape[2]
+        by_row = np.full((len(self.offset), layers, topk), -1, dtype=np.int16)
+        for i, rows, positions in self.sequences():
+            first, last = columns[i][0], columns[i][-1]
+            block = routes[i].expert_ids[positions, first : last + 1]
+            gapless = last + 1 - first == layers
+            by_row[rows] = block if gapless else block[:, np.subtract(columns[i], first)]
+        # Rows last: every later pass, here and on the device, then runs along contiguous memory.
+        ids = np.ascontiguousarray(by_row.transpose(1, 2, 0))
+        ids |= (has_route(ids, axis=1).astype(np.int16) - 1)[:, None]
+        return ids
+
+
+def padding_experts(rows: int, topk: int, num_experts: int, ep_size: int) -> np.ndarray:
+    """`[K, rows]`: distinct experts for each padding row, dealt to the EP ranks in turn."""
+    turn = np.arange(rows * topk).reshape(rows, topk).T
+    per_rank = num_experts // ep_size
+    return turn % ep_size * per_rank + turn // ep_size % per_rank

@@ -1,0 +1,88 @@
+"""Reading the layout of a batch from the arguments that reach a decoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_moe_ext import layout
+from megatron_moe_ext.errors import MoeExtError
+
+
+class Batch:
+    """One call of a decoder. `shape` is `(s, b)` of the hidden states that its routers see."""
+
+    def __init__(self, decoder: Any, groups: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        config = decoder.config
+        hidden: Any = args[0] if args else kwargs["hidden_states"]
+        if not decoder.pre_process:
+            hidden = decoder.input_tensor
+        if not isinstance(hidden, torch.Tensor):
+            hidden = hidden._wrapper[0]  # Megatron's WrappedTensor, in inference
+        self.shape: tuple[int, int] = (hidden.shape[0], hidden.shape[1])
+        self.device: torch.device = hidden.device
+        self._padding_mask = kwargs.get("padding_mask")
+        packed = kwargs.get("packed_seq_params")
+        if getattr(packed, "tokens_per_sample", None) is not None:
+            raise MoeExtError(
+                "megatron-moe-ext cannot run with PackedSeqParams.tokens_per_sample: it reorders "
+                "the router's rows. Leave it unset."
+            )
+        self._packed = packed if packed is not None and packed.cu_seqlens_q is not None else None
+        self.cp_group = getattr(packed, "cp_group", None) or groups.cp
+        cp_mode = getattr(packed, "cp_partition_mode", getattr(config, "cp_partition_mode", None))
+        sp = (groups.tp.size(), groups.tp.rank()) if config.sequence_parallel else (1, 0)
+        self.shard = layout.Shard(
+            self.cp_group.size(), self.cp_group.rank(), *sp, cp_mode == "contiguous"
+        )
+        # Without SP all TP ranks route the same tokens, and the first one counts them.
+        self.counted: bool = config.sequence_parallel or groups.tp.rank() == 0
+        self._input_shape = (self.shape[1], self.shape[0] * self.shard.sp_size)
+
+    def rows(self, lengths: Sequence[int], token_index: np.ndarray | None = None) -> layout.Rows:
+        if token_index is not None:
+            index = token_index[None] if token_index.ndim == 1 else token_index
+            if index.shape != self._input_shape:
+                raise MoeExtError(
+                    f"token_index has shape {token_index.shape}. Shape it like this rank's "
+                    f"input_ids, {self._input_shape}: after the CP slice, before the SP slice."
+                )
+            layout.check_index(index, lengths, self.shard)
+        elif self._packed is None:
+            index = layout.padded_index(lengths, self._input_shape, self.shard)
+        else:
+            fed, slots = self._packed_sizes()
+            index = layout.packed_index(lengths, slots, self.shard, fed)
+            tail = self._input_shape[1] - index.shape[1]
+            if self._input_shape[0] != 1 or tail < 0 or (tail and self.shard.cp_size > 1):
+                raise MoeExtError(
+                    f"packed_seq_params describes input_ids of shape {index.shape} on this rank, "
+                    f"but they have {self._input_shape}. Correct it, or pass token_index."
+                )
+            index = np.pad(index, ((0, 0), (0, tail)), constant_values=-1)
+        return layout.Rows(index, lengths, self.shard)
+
+    def _packed_sizes(self) -> tuple[list[int], list[int]]:
+        """The tokens in each slot and its size. The one read from the device in a forward."""
+        assert self._packed is not None
+        fed, slots = self._packed.cu_seqlens_q, self._packed.cu_seqlens_q_padded
+        fed, slots = torch.stack([fed, fed if slots is None else slots]).diff().tolist()
+        return fed, slots
+
+    def own_lengths(self) -> list[int]:
+        """The sequence lengths as far as the batch itself tells them."""
+        if self._packed is not None:
+            return self._packed_sizes()[0]
+        return [self._input_shape[1] * self.shard.cp_size] * self._input_shape[0]
+
+    def own_real_rows(self) -> torch.Tensor | None:
+        """`[rows]`: what the batch itself marks as real, or None if it marks no padding."""
+        if (mask := self._padding_mask) is not None:
+            if mask.shape[1] != self.shape[0]:  # only the first stage cuts it for SP
+                mask = mask.chunk(self.shard.sp_size, dim=1)[self.shard.sp_rank]
+            return ~mask.T.flatten().bool()
+        slots = getattr(self._packed, "cu_seqlens_q_padded", None)
+        if self._packed is None or slots is None or slots is self._packed.cu_seqlens_q:
+            return None
+        return torch.from_numpy(self.rows(self.own_lengths()).real).to(self.device)

@@ -1,0 +1,91 @@
+"""Megatron settings under which the plugin would be wrong without an error."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_moe_ext.errors import MoeExtError
+
+_Problems = Iterator[tuple[str, str]]
+
+
+def _on(config: Any, reasons: dict[str, str]) -> _Problems:
+    return ((name, why) for name, why in reasons.items() if getattr(config, name, None))
+
+
+def _graphs_cover_router(config: Any) -> bool:
+    legacy = getattr(config, "enable_cuda_graph", 0) or getattr(config, "external_cuda_graph", 0)
+    if config.cuda_graph_impl == "none" and not legacy:
+        return False
+    scopes = getattr(config, "cuda_graph_modules", None) or config.cuda_graph_scope or ["all"]
+    scopes = scopes.split(",") if isinstance(scopes, str) else scopes
+    return not {getattr(scope, "name", scope) for scope in scopes} <= {"attn", "mlp", "mamba"}
+
+
+def _any_use(config: Any) -> _Problems:
+    yield from _on(
+        config,
+        {
+            "overlap_moe_expert_parallel_comm": "its schedule never calls the decoder",
+            "moe_training_matches_inference": "it takes another forward path",
+            "moe_megakernel_backend": "it takes another forward path",
+            "moe_shortcut_connection": "it takes another forward path",
+        },
+    )
+    if getattr(config, "mlp_chunks_for_training", 1) > 1:
+        yield "mlp_chunks_for_training", "it calls each router several times"
+    if _graphs_cover_router(config):
+        yield "cuda_graph_impl", "a graph that covers the router skips Python (attention's is fine)"
+    for name in ("linear_cp_layout", "attention_cp_layout"):
+        if config.context_parallel_size > 1 and getattr(config, name, "zigzag") != "zigzag":
+            yield name, "it reorders tokens between layers"
+    if config.num_moe_experts > 2**15:
+        yield "num_moe_experts", "expert ids are kept in 16 bits"
+
+
+def _replay(config: Any) -> _Problems:
+    kinds = config.moe_router_load_balancing_type
+    for kind in {"sinkhorn", "quantile_balancing"} & set(
+        [kinds] if isinstance(kinds, str) else kinds
+    ):
+        yield f"moe_router_load_balancing_type={kind}", "that router ignores replayed routes"
+    for name in ("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"):
+        if getattr(config, name, None) is not None:
+            yield name, "it drops routed tokens"
+
+
+def _balancing(config: Any) -> _Problems:
+    if (kind := config.moe_token_dispatcher_type) != "alltoall":
+        yield f"moe_token_dispatcher_type={kind}", "borrowing needs the alltoall dispatcher"
+    if config.moe_expert_capacity_factor is not None:
+        yield "moe_expert_capacity_factor", "capacities are per home expert"
+    if (getattr(config, "expert_gtp_weight_remat_size", None) or 1) > 1:
+        yield "expert_gtp_weight_remat_size", "each rank holds only a part of its experts"
+    reasons = {
+        "quantized weights cannot be lent": "fp8 fp4 quant_recipe use_kitchen",
+        "it pads per home expert": "moe_router_padding_for_quantization moe_use_grouped_tensor",
+        "experts are not separate parameters": "moe_single_grouped_weight moe_single_grouped_bias",
+        "it binds kernels to the home weights": "use_transformer_engine_op_fuser",
+        "weight gradients come too late to be sent home": (
+            "delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad"
+        ),
+        "it expects the same expert calls in every micro-batch": (
+            "cpu_offloading fine_grained_activation_offloading moe_paged_stash"
+        ),
+        "it is a balancer itself": "moe_virtual_expert_load_balance",
+    }
+    yield from _on(config, {name: why for why, names in reasons.items() for name in names.split()})
+    if getattr(config, "transformer_impl", None) == "inference_optimized":
+        yield "transformer_impl=inference_optimized", "it switches dispatchers itself"
+
+
+def require_supported(config: Any, *, replay: bool = False, balancing: bool = False) -> None:
+    """Raise for the first setting of a `TransformerConfig` that rules out the wanted features."""
+    for feature, wanted, problems in [
+        ("megatron-moe-ext", True, _any_use),
+        ("Routing replay", replay, _replay),
+        ("Balancing (spare_experts_per_rank)", balancing, _balancing),
+    ]:
+        for setting, reason in problems(config) if wanted else ():
+            raise MoeExtError(
+                f"{feature} cannot run with {setting}: {reason}. Change that setting."
+            )

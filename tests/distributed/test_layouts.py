@@ -1,0 +1,16 @@
+"""Replay of routes that the router would not choose, against the one-rank reference."""
+
+from tests.support import layouts, oracle
+
+
+@layouts.parametrize(layouts.REPLAY)
+def test_replay_equals_one_rank(setup):
+    metrics = oracle.check_replay(setup)
+    assert metrics["moe/agreement"] < 0.2
+    assert metrics["moe/rank_imbalance"] == metrics["moe/rank_imbalance_unbalanced"]
+
+
+@layouts.parametrize(layouts.BALANCING | {"everything": layouts.EVERYTHING})
+def test_balanced_replay_equals_one_rank(setup):
+    metrics = oracle.check_replay(setup, spares=1)
+    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"] - 0.1

@@ -1,0 +1,91 @@
+"""The layouts and models that must equal the one-rank reference, on a CPU and on a GPU."""
+
+import pytest
+import torch
+
+from tests.support.models import VERSION, Setup
+
+FULL = dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+SELECTIVE = dict(recompute_granularity="selective", recompute_modules=["moe", "core_attn"])
+DEEPSEEK = dict(
+    num_moe_experts=16,
+    moe_router_topk=4,
+    moe_router_score_function="sigmoid",
+    moe_router_enable_expert_bias=True,
+    moe_router_num_groups=4,
+    moe_router_group_topk=2,
+    moe_router_topk_scaling_factor=2.5,
+    moe_shared_expert_intermediate_size=16,
+)
+DEEP = dict(num_layers=8, moe_layer_freq=[0, 1, 1, 0, 1, 1, 1, 1])
+DENSE = dict(num_moe_experts=None, moe_ffn_hidden_size=None, moe_layer_freq=1)
+BF16 = dict(bf16=True, params_dtype=torch.bfloat16, pipeline_dtype=torch.bfloat16)
+OVERLAP = dict(
+    use_distributed_optimizer=True,
+    overlap_grad_reduce=True,
+    overlap_param_gather=True,
+    bucket_size=2000,
+)
+MANY_EXPERTS = dict(num_layers=2, moe_layer_freq=[0, 1], num_moe_experts=384, moe_router_topk=4)
+EVERYTHING = Setup(tp=2, pp=2, vpp=2, cp=2, ep=2, batching="packed", model=DEEP, run=FULL)
+
+REPLAY = {
+    "one-rank": Setup(),
+    "dp2": Setup(dp=2, moe_rows_only=True),
+    "pp2-full-recompute": Setup(pp=2, run=FULL),
+    "pp2-selective-recompute": Setup(pp=2, run=SELECTIVE, moe_rows_only=True),
+    "pp2-dense-first-stage": Setup(pp=2, run={"num_layers_in_first_pipeline_stage": 1}),
+    "pp2-custom-layout": Setup(pp=2, vpp=2, run={"pipeline_model_parallel_layout": "E|ttt|t|L"}),
+    "pp4": Setup(pp=4, batching="packed"),
+    "vpp2": Setup(pp=2, vpp=2, model=DEEP, run=FULL),
+    "vpp2-moe-rows": Setup(pp=2, vpp=2, model=DEEP, moe_rows_only=True),
+    "cp2-padded": Setup(cp=2),
+    "cp2-packed": Setup(cp=2, batching="packed"),
+    "tp2-sp": Setup(tp=2, etp=2),
+    "tp2-sp-ep2": Setup(tp=2, ep=2),
+    "tp2-no-sp": Setup(tp=2, sp=False, etp=2),
+    "tp2-cp2-token-index": Setup(tp=2, cp=2, ep=4, batching="reversed"),
+    "ep2": Setup(ep=2),
+    "ep2-allgather": Setup(ep=2, run={"moe_token_dispatcher_type": "allgather"}),
+    "ep2-etp2": Setup(tp=2, ep=2, etp=2, batching="packed"),
+    "ep2-pre-softmax": Setup(ep=2, model={"moe_router_pre_softmax": True}),
+    "ep2-sigmoid-bias-groups-shared": Setup(ep=2, model=DEEPSEEK, run=FULL),
+    "ep2-384-experts": Setup(ep=2, model=MANY_EXPERTS),
+    "fused-router": Setup(run=FULL | {"moe_router_fusion": True}),
+    "megatron-replay-flag": Setup(ep=2, run={"moe_enable_routing_replay": True}),
+    "mtp": Setup(model={"mtp_num_layers": 1}, batch_size=1),
+    "mtp-pp2": Setup(pp=2, model={"mtp_num_layers": 1}, batch_size=1),
+    "hybrid-model": Setup(hybrid=True, pp=2, ep=2),
+    "everything": EVERYTHING,
+}
+
+BALANCING = {
+    "ep2": Setup(ep=2),
+    "ep4": Setup(ep=4, batching="packed"),
+    "expert-dp": Setup(ep=2, dp=2),
+    "expert-tp": Setup(tp=2, ep=2, etp=2),
+    "bias-shared-selective": Setup(ep=2, model=DEEPSEEK, run=SELECTIVE),
+    "shared-overlap": Setup(ep=2, model=DEEPSEEK, run={"moe_shared_expert_overlap": True}),
+    "vpp-recompute": Setup(pp=2, vpp=2, ep=2, run=FULL),
+    "hybrid-model": Setup(hybrid=True, ep=2),
+}
+
+OPTIMIZED = {
+    "ep2": Setup(ep=2),
+    "expert-dp-overlap": Setup(ep=2, dp=2, ddp=OVERLAP),
+    "expert-tp": Setup(tp=2, ep=2, etp=2, ddp={"use_distributed_optimizer": True}),
+    "bias-shared-selective": Setup(ep=2, model=DEEPSEEK, run=SELECTIVE),
+    "pp2-cp2": Setup(pp=2, cp=2, ep=2, batching="packed"),
+    "vpp-recompute-overlap": Setup(pp=2, vpp=2, ep=2, run=FULL, ddp=OVERLAP),
+}
+
+
+def parametrize(setups):
+    old = pytest.mark.skip(reason="HybridModel came with megatron-core 0.18")
+    return pytest.mark.parametrize(
+        "setup",
+        [
+            pytest.param(setup, id=name, marks=[old] * (setup.hybrid and VERSION < (0, 18)))
+            for name, setup in setups.items()
+        ],
+    )
