@@ -93,7 +93,7 @@ def read_yaml(path: PathLike) -> Any:
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block succeeds. Raises OSError."""
     target = Path(path)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    scratch = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         yield scratch
         with open(scratch, "rb") as written:

@@ -31,4 +31,6 @@ def parse_name(stem: str) -> dict[str, str]:
     tags = {unquote(key): unquote(value) for key, value in pairs}
     if "step" not in tags and "forward_pass_id" in tags:  # SGLang's older dumper
         tags["step"] = tags.pop("forward_pass_id")
+    if tags.get("recompute_status") in ("disabled", "original"):  # its tag for a plain forward
+        del tags["recompute_status"]
     return tags

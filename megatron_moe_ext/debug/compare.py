@@ -20,6 +20,7 @@ from megatron_moe_ext.errors import MoeExtError
 
 _FINE, _COARSE = 1e-4, 3e-2  # tolerances for runs in 32 bits, and in 16 or fewer
 _TOKENS_LISTED = 16
+_MAX_LABEL, _MAX_LEAVES = 1000, 2**20
 
 
 @dataclass
@@ -64,7 +65,7 @@ def _order(run: dict[Key, list[Piece]]) -> dict[Key, tuple[int, ...]]:
     """Sort keys by step, layer and time. A dump with no layer goes with its rank's neighbours."""
     keys = sorted(run, key=lambda key: (key.step, run[key][0].rank, run[key][0].index))
     layer_of = {(k.step, run[k][0].rank): k.layer for k in reversed(keys) if k.layer is not None}
-    order = {}
+    order: dict[Key, tuple[int, ...]] = {}
     for key in keys:
         piece = run[key][0]
         if key.layer is not None:
@@ -133,20 +134,23 @@ def _token_gaps(a: list[Any], b: list[Any]) -> Iterator[_Gap]:
 
 def _leaves(pieces: list[Piece], loaded: list[Any], by_rank: bool) -> dict[str, Any]:
     """Every tensor and plain value, by a label for its rank, repeat and place in a container."""
-    leaves, repeats = {}, Counter[int]()
+    leaves: dict[str, Any] = {}
+    repeats = Counter[int]()
     for piece, (value, _) in zip(pieces, loaded, strict=True):
         repeats[piece.rank] += 1
         label = f"rank {piece.rank} " * by_rank
         label += f"repeat {repeats[piece.rank]} " * (repeats[piece.rank] > 1)
-        pending, seen = [(label, value)], set()
+        pending = [(label, value)]
         while pending:
             label, item = pending.pop()
+            if len(label) > _MAX_LABEL or len(leaves) >= _MAX_LEAVES:  # a list can hold itself
+                raise MoeExtError(
+                    f"{piece.path}: its value is nested too deeply or has over {_MAX_LEAVES} "
+                    "parts. Dump a tensor instead."
+                )
             if not isinstance(item, dict | list | tuple) or not item:
                 leaves[label.strip()] = item
-            elif id(item) in seen and len(label) > 1000:
-                raise MoeExtError(f"{piece.path}: its value contains itself. Move it away.")
             else:
-                seen.add(id(item))
                 parts = item.items() if isinstance(item, dict) else enumerate(item)
                 pending += reversed([(f"{label}[{key!r}]", part) for key, part in parts])
     return leaves

@@ -151,8 +151,8 @@ def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[dict[str, An
         fits = []
         for case in suspects:
             engine, live = case.engine[:, best[moved]], case.live[:, moved]
-            before = same(case.aligned[:, moved], live).sum()
-            fits.append(_Fit(case, np.count_nonzero(engine), before, same(engine, live).sum()))
+            masks = engine != 0, same(case.aligned[:, moved], live), same(engine, live)
+            fits.append(_Fit(case, *(int(mask.sum()) for mask in masks)))
         if _proven(fits := [fit for fit in fits if fit.mends], cases):
             moves = [f"layer {layers[m]} from row {best[m]} instead of {columns[m]}" for m in moved]
             change = f"Taking {', '.join(moves[:3])}{' and so on' * (len(moves) > 3)}"

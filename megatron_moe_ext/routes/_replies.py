@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from megatron_moe_ext.errors import MoeExtError
 
-_START_FIELDS = ("routed_experts_prompt_start", "routed_experts_start_len")
+START_FIELDS = ("routed_experts_prompt_start", "routed_experts_start_len")
 _FLAG = "--enable-return-routed-experts"
 _VLLM_ROUTES = f"Start vLLM with {_FLAG}. A request aborted before its first token has none."
 _SGLANG_ROUTES = (
@@ -20,7 +22,7 @@ _MEGATRON_ROUTES = "Set moe_enable_routing_replay, and neither stream nor offloa
 
 @dataclass
 class Sample:
-    """One sequence of a reply, unchecked. The two remedies apply if a part is None."""
+    """One sequence of a reply, unchecked. Each remedy applies if its part is None."""
 
     format: str
     prompt: Any
@@ -29,6 +31,7 @@ class Sample:
     routes: Any
     routes_remedy: str
     tokens_remedy: str
+    prompt_remedy: str = ""
     prompt_routes: Any = None  # vLLM 0.21 only
     start: Any = None
     reward: Any = None
@@ -88,7 +91,12 @@ def samples(reply: Any) -> list[Sample]:
     if len(found) > 1 and get(reply, "reward") is not None:
         raise MoeExtError(f"it has one reward for {len(found)} sequences. Put one in each choice.")
     for sample in found:
-        sample.start = first(sample.start, get(reply, *_START_FIELDS))
+        if sample.prompt_routes is not None and not np.array_equal(sample.prompt, found[0].prompt):
+            raise MoeExtError(
+                "vLLM 0.21 sends prompt_routed_experts for only the first prompt of a batch. "
+                "Send one prompt per request."
+            )
+        sample.start = first(sample.start, get(reply, *START_FIELDS))
         sample.reward = first(sample.reward, get(reply, "reward"))
     return found
 
@@ -155,7 +163,7 @@ def _choices(reply: Any) -> Iterator[Sample]:
         else:
             sample = _vllm_choice(reply, choice)
         sample.prompt = first(sample.prompt, get(reply, "prompt_token_ids"))
-        sample.start, sample.reward = get(choice, *_START_FIELDS), get(choice, "reward")
+        sample.start, sample.reward = get(choice, *START_FIELDS), get(choice, "reward")
         sample.logprobs = _without_echo(sample)
         yield sample
 
@@ -166,7 +174,8 @@ def _without_echo(sample: Sample) -> Any:
     if all(isinstance(x, list) for x in (logprobs, prompt, tokens)) and logprobs[:1] == [None]:
         if len(logprobs) == len(prompt):  # max_tokens: 0 scores the prompt alone
             return None
-        return logprobs[len(prompt) :]
+        if len(logprobs) == len(prompt) + len(tokens):
+            return logprobs[len(prompt) :]
     return logprobs
 
 
@@ -217,6 +226,7 @@ def _sglang_choice(reply: Any, choice: Any, alone: bool) -> Sample:
         remedy,
         "Send return_token_ids: true, or for a chat stream return_input_ids_in_sglext and "
         "return_output_ids_in_sglext.",
+        "SGLang's chat sends them for return_input_ids_in_sglext: true. ",
     )
 
 
@@ -231,6 +241,7 @@ def _sglang_native(reply: Any) -> Sample:
         get(meta, "routed_experts"),
         _SGLANG_ROUTES,
         "Send return_logprob: true, or keep the reply's output_ids.",
+        "SGLang 1.0 sends them for return_prompt_token_ids: true. ",
     )
 
 
@@ -279,4 +290,5 @@ def _megatron_request(request: Any) -> Sample:
         get(request, "routing_indices"),
         _MEGATRON_ROUTES,
         "Pass the finished request.",
+        "Megatron keeps them if the sampling parameters set return_prompt_tokens. ",
     )

@@ -6,12 +6,16 @@ from typing import Any
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.routes._payload import naming
 from megatron_moe_ext.routes._records import END_OF_STREAM
-from megatron_moe_ext.routes._replies import choice_logprobs, get, has, listed, refuse_error
+from megatron_moe_ext.routes._replies import (
+    START_FIELDS,
+    choice_logprobs,
+    get,
+    has,
+    listed,
+    refuse_error,
+)
 
-_REPLY_FIELDS = (
-    "request_id", "prompt_token_ids", "prompt_routed_experts", "routed_experts_prompt_start",
-    "routed_experts_start_len", "reward",
-)  # fmt: skip
+_REPLY_FIELDS = ("request_id", "prompt_token_ids", "prompt_routed_experts", "reward", *START_FIELDS)
 _CHOICE_FIELDS = (
     "index", "delta", "finish_reason", "matched_stop", "prompt_token_ids", "routed_experts",
     "generation_token_ids",
@@ -43,15 +47,22 @@ def whole_replies(records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any
 def _parts(record: Any) -> dict[str, Any]:
     """The part of a record that says whether a sequence has ended, by the sequence's index."""
     if has(record, "choices"):
-        return {str(get(choice, "index")): choice for choice in listed(record, "choices")}
+        choices = [choice for choice in listed(record, "choices") if not _is_appendix(choice)]
+        return {str(get(choice, "index")): choice for choice in choices}
     meta = get(record, "meta_info")
     return {} if meta is None else {str(get(record, "index")): meta}
+
+
+def _is_appendix(choice: Any) -> bool:
+    """SGLang streams hidden states after the last token and before the routes."""
+    states = get(get(choice, "delta") or choice, "hidden_states")
+    return states is not None and get(choice, "finish_reason") is None
 
 
 def _is_chunk(record: Any) -> bool:
     """Whether more of this reply is to come. A lone chunk that has it all reads as a reply."""
     for part in _parts(record).values():
-        if get(part, "routed_experts", "moe_topk_indices") is None:
+        if get(part, "routed_experts", "moe_topk_indices", "message") is None:
             running = has(part, "finish_reason") and get(part, "finish_reason") is None
             # SGLang's routes follow the last token in a chunk of their own. Chunks have no usage.
             trailing = has(record, "usage") and get(record, "usage") is None
@@ -77,13 +88,14 @@ class _Stream:
 
     def takes(self, record: Any) -> bool:
         """Ids are compared index by index, as SGLang gives each choice of a request its own."""
-        parts = _parts(record)
         if not has(record, "choices" if self._choices else "meta_info"):
             return False
-        return not any(
-            index in self._ended or self._ids.get(index, _id(record)) != _id(record)
-            for index in parts
-        ) and (len(parts) < 2 or _is_chunk(record))
+        parts, request = _parts(record), _id(record)
+        if not parts:  # usage, or SGLang's routes, which must not go to another request
+            return request in self._ids.values()
+        if len(parts) > 1 and not _is_chunk(record):
+            return False
+        return all(i not in self._ended and self._ids.get(i, request) == request for i in parts)
 
     def add(self, chunk: Any) -> None:
         for index, part in _parts(chunk).items():

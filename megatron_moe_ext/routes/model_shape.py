@@ -1,5 +1,6 @@
 """The routing dimensions of a model, and the check of routes against them."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,6 +101,10 @@ def as_shape(model: Model) -> ModelShape:
         return model
     if isinstance(model, Mapping):
         return ModelShape.from_hf(model)
+    if not isinstance(model, str | os.PathLike):
+        raise MoeExtError(
+            f"The model is a {type(model).__name__}. Pass its folder, or its config as a dict."
+        )
     path = Path(model) / "config.json" if Path(model).is_dir() else model
     config = read_json(path)
     with naming(path):

@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_moe_ext._files import PathLike, read_json
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes._replies import first, get
+from megatron_moe_ext.routes._replies import START_FIELDS, first, get
 from megatron_moe_ext.routes.model_shape import ModelShape
 from megatron_moe_ext.routes.read import MOE_FIRST, Reader
 from megatron_moe_ext.routes.rollout import Rollout
@@ -39,8 +39,7 @@ def read_request(path: PathLike) -> tuple[Any, Any]:
     if prompt and isinstance(copies, int) and 1 < copies <= 2**16:
         batch = prompt if isinstance(prompt[0], list) else [prompt]
         prompt = [one for one in batch for _ in range(copies)]
-    fields = ("routed_experts_prompt_start", "routed_experts_start_len")
-    return prompt, first(get(body, *fields), get(options, *fields))
+    return prompt, first(get(body, *START_FIELDS), get(options, *START_FIELDS))
 
 
 def check_file(
@@ -120,9 +119,7 @@ def _layer_axis(
 ) -> tuple[str, list[int], list[str]]:
     """The layer convention, the rows that should hold routes, and what is wrong with the axes."""
     width, used = len(written), np.flatnonzero(written).tolist()
-    faults = (
-        [] if used else ["No layer has a route: the engine's MoE kernel does not capture them."]
-    )
+    faults = [] if used else ["No layer has a route: the engine's MoE kernel captures none."]
     if shape is None:
         if not used:
             return "unknown", used, faults

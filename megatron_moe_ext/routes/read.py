@@ -71,6 +71,10 @@ def parse_rollouts(
     return list(reader.finish(reader.parse(records), placement))
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 class Reader:
     """Makes rollouts from replies and from what the caller knows about their requests."""
 
@@ -78,12 +82,9 @@ class Reader:
         self.shape = None if model is None else as_shape(model)
         self.formats: set[str] = set()
         self._start = start
-        self._prompt: np.ndarray | None = None
-        self._prompts: list[np.ndarray] | None = None
-        if prompts is not None and any(np.ndim(prompt) for prompt in prompts[:1]):
-            self._prompts = [as_tokens(prompt, "prompt_token_ids") for prompt in prompts]
-        elif prompts is not None:
-            self._prompt = as_tokens(prompts, "prompt_token_ids")
+        several = _is_sequence(prompts) and len(prompts) > 0 and _is_sequence(prompts[0])
+        self._prompt: Any = None if several else prompts
+        self._prompts: Any = prompts if several else None
 
     def read(self, path: PathLike) -> Iterator[Rollout]:
         if is_store(path):
@@ -145,7 +146,12 @@ class Reader:
             if split:
                 routes = self._split_routes(sample, len(prompt), len(generated), start)
             else:
-                routes = Routes._from_engine(self._ids(sample, len(generated)), len(tokens), start)
+                ids = self._ids(sample, len(generated))
+                # A start offset of P would seem to mend this row count, and misplace every row.
+                doubled = np.array_equal(generated[: len(prompt)], prompt) and len(prompt) > 1
+                if doubled and len(ids) == len(generated) - 1 and not start:
+                    raise MoeExtError("token_ids repeats the prompt. Keep the generated ids only.")
+                routes = Routes._from_engine(ids, len(tokens), start)
             logprobs = untag(sample.logprobs)
         self.formats.add(sample.format + " with split fields" * split)
         return Rollout(tokens, len(prompt), logprobs, routes, sample.reward, name)
@@ -156,12 +162,13 @@ class Reader:
             if number >= len(self._prompts):
                 raise MoeExtError(f"only {number} prompts were passed. Pass one for each rollout.")
             given = self._prompts[number]
+        given = None if given is None else as_tokens(given, "the prompt that was passed")
         if sample.prompt is None:
             if given is None:
                 raise MoeExtError(
-                    "it lacks the prompt's tokens. Add the request's to the reply as "
-                    "prompt_token_ids, or pass them: prompt_token_ids= in Python, --request to "
-                    "moe-ext check."
+                    f"it lacks the prompt's tokens. {sample.prompt_remedy}Add the request's to the "
+                    "reply as prompt_token_ids, or pass them: prompt_token_ids= in Python, "
+                    "--request to moe-ext check."
                 )
             return given
         prompt = as_tokens(untag(sample.prompt), "prompt_token_ids")

@@ -140,7 +140,9 @@ def stitch(turns: Iterable[Rollout]) -> Rollout:
             raise MoeExtError(
                 f"{turn.name} continues {last.name}, but comes before it. Pass the oldest first."
             )
-        np.copyto(ids[: len(rows)], rows, where=has_route(rows)[..., None])
+        # Dense layers' zeros fill gaps too, so that the result equals a capture in one piece.
+        taken = has_route(rows) | (ids[: len(rows), :, 0] < 0)
+        np.copyto(ids[: len(rows)], rows, where=taken[..., None])
     routes = last.routes._derive(ids, (n for turn in turns for n in turn.routes._absent_layers))
     if holes := routes.holes():
         warnings.warn(

@@ -152,7 +152,7 @@ class Routes:
         """
         routed = has_route(self._ids[:-1])
         used = routed.any(axis=0)
-        return _spans(~routed[:, used].all(axis=1) | ~used.any())
+        return _spans(np.asarray(~routed[:, used].all(axis=1) | ~used.any()))
 
     def truncate(self, num_tokens: int) -> "Routes":
         """The routes of the first `num_tokens` tokens."""
