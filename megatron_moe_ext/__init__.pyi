@@ -18,3 +18,4 @@ from .routes.read import read_rollouts as read_rollouts
 from .routes.rollout import Rollout as Rollout
 from .routes.rollout import stitch as stitch
 from .routes.routes import Routes as Routes
+from .stats.reader import read_statistics as read_statistics

@@ -20,7 +20,7 @@ class PlacementConfig:
     num_slots: Size
     num_nodes: Size = 1
     num_groups: Size = 1
-    interval: Size = 1
+    interval: Size = 10
     path: Path | None = None
     format: Literal["sglang", "trtllm", "ascend", "fastdeploy"] = "sglang"
 

@@ -61,6 +61,6 @@ def run(job: TrainJob, emit: Callable[..., None]) -> None:
         emit("step", step=step, **log, grad_norm=float(grad_norm), **report.metrics())
 
     if job.save is not None:
-        state = {f"model{i}": chunk.sharded_state_dict() for i, chunk in enumerate(model)}
+        state = {f"model{i}": c.module.sharded_state_dict() for i, c in enumerate(model)}
         dist_checkpointing.save(state, str(job.save))
     moe.detach()

@@ -40,16 +40,18 @@ class Exchange:
 
     def __init__(self, loans: Sequence[Loan], home: list[list[Any]], group: Any) -> None:
         self.group, self.like = group, home[0]
-        self.lent: list[Any] = []
+        self.parameters = [parameter for expert in home for parameter in expert]
+        self.lent: list[int] = []  # places among the parameters
         self.sent, self.received = [0] * group.size(), [0] * group.size()
         for loan in loans:
             owner, expert = divmod(loan.expert, len(home))
             if owner == group.rank():
-                self.lent += home[expert]
+                self.lent += range(expert * len(self.like), (expert + 1) * len(self.like))
                 self.sent[loan.rank] += 1
             if loan.rank == group.rank():
                 self.received[owner] += 1
-        self.work, self.weights = self.start(self.lent, self.sent, self.received)
+        lent = [self.parameters[place] for place in self.lent]
+        self.work, self.weights = self.start(lent, self.sent, self.received)
 
     def start(
         self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int]
@@ -68,34 +70,46 @@ class Exchange:
             for part, parameter in zip(expert.split(sizes), self.like, strict=True)
         ]
 
-    def finish(self, tokens: torch.Tensor) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-        """The borrowed parameters, expert after expert, and the `tokens` to compute with.
 
-        Passing the tokens through puts the return trip on every rank's backward path, at the
-        same place between the dispatcher's collectives, even on a rank with no loan.
-        """
-        anchor = tokens.new_empty(0).requires_grad_()
-        tokens, *weights = _Borrow.apply(self, anchor, tokens, *self.lent)
-        return tokens, weights
+def receive(
+    exchange: Exchange | None, home: list[list[Any]], tokens: torch.Tensor
+) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    """The `tokens` to compute with, and the borrowed parameters, expert after expert.
+
+    Passing the tokens through puts the return trip on every rank's backward path, at the same
+    place between the dispatcher's collectives, even on a rank with no loan.
+    """
+    # DDP reduces a bucket once its gradients are complete, and expert-DP peers have other plans.
+    # So every home gradient waits for the return trip, and the views release them in one order.
+    views = [parameter.view_as(parameter) for expert in home for parameter in expert]
+    anchor = tokens.new_empty(0).requires_grad_()
+    tokens, *weights = _Borrow.apply(exchange, anchor, tokens, *views)
+    return tokens, weights
 
 
 class _Borrow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, exchange: Exchange, anchor: Any, tokens: Any, *lent: Any) -> Any:
+    def forward(ctx: Any, exchange: Exchange | None, anchor: Any, tokens: Any, *home: Any) -> Any:
+        ctx.exchange, ctx.size = exchange, len(home)
+        if exchange is None:
+            return (tokens,)
         exchange.work.wait()
         # The graph owns the weights from here, so that they are freed with it.
         weights, exchange.weights, exchange.work = exchange.weights, [], None
-        ctx.exchange = exchange
         return tokens, *weights
 
     @staticmethod
     def backward(ctx: Any, tokens_gradient: Any, *gradients: Any) -> Any:
         exchange = ctx.exchange
-        work, arrived = exchange.start(gradients, exchange.received, exchange.sent)
-        work.wait()
-        for place, parameter in enumerate(exchange.lent):
-            # With gradient accumulation fusion, DDP throws `.grad` away.
-            if getattr(parameter, "grad_added_to_main_grad", False):
-                parameter.main_grad.add_(arrived[place])
-                arrived[place] = None
-        return None, None, tokens_gradient, *arrived
+        home: list[Any] = [None] * ctx.size
+        if exchange is not None:
+            work, arrived = exchange.start(gradients, exchange.received, exchange.sent)
+            work.wait()
+            for place, gradient in zip(exchange.lent, arrived, strict=True):
+                parameter = exchange.parameters[place]
+                # With gradient accumulation fusion, DDP throws `.grad` away.
+                if getattr(parameter, "grad_added_to_main_grad", False):
+                    parameter.main_grad.add_(gradient)
+                else:
+                    home[place] = gradient if home[place] is None else home[place] + gradient
+        return None, None, tokens_gradient, *home

@@ -16,7 +16,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_moe_ext._overrides import Overrides
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore.frame import Frame
-from megatron_moe_ext.mcore.lending import Exchange, parameters_by_expert
+from megatron_moe_ext.mcore.lending import Exchange, parameters_by_expert, receive
 
 
 def widen(
@@ -130,13 +130,14 @@ class SpareSlots:
     ) -> Any:
         """`tokens` and `probs` come sorted by slot. `counts` `[n + S]` is on the host."""
         frame = self._frame()
-        if frame is None or self._index not in frame.exchanges:
+        exchange = frame.exchanges.pop(self._index, None) if frame else None
+        tokens, weights = receive(exchange, self._home, tokens)
+        if exchange is None:
             return compute(tokens, counts, probs, **kwargs)
-        tokens, weights = frame.exchanges.pop(self._index).finish(tokens)
         home_counts, spare_counts = counts.tensor_split([len(self._home)])
         if not weights:
             return compute(tokens, home_counts, probs)
-        sizes = [int(home_counts.sum()), int(spare_counts.sum())]
+        sizes = [sum(part.tolist()) for part in (home_counts, spare_counts)]
         home_tokens, spare_tokens = tokens.split(sizes)
         home_probs, spare_probs = probs.split(sizes)
         output, bias = compute(home_tokens, home_counts, home_probs)

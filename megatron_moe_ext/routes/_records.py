@@ -88,6 +88,8 @@ class _Scanner:
 
     def record(self) -> tuple[str, Any]:
         self.peek()
+        if len(self._text) - self._at <= self._last_size:  # or it is likely to be parsed twice
+            self._extend()
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)

@@ -1,0 +1,197 @@
+"""What cannot work gets one error that names it, before any weight changes."""
+
+import warnings
+
+from tests.support import models, ranks, training
+
+# isort: split
+import numpy as np
+import pytest
+import torch
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch.utils.checkpoint import checkpoint
+
+import megatron_moe_ext as ext
+from megatron_moe_ext import Routes
+from tests.support.layouts import DENSE
+from tests.support.models import Setup
+
+
+def refused(message):
+    return pytest.raises(ext.MoeExtError, match=message)
+
+
+def start(config=None, setup=None):
+    setup = setup or Setup()
+    ext.apply_patches(config)
+    [model] = models.build(setup)
+    return model, ext.attach(model), training.micro_batches(training.samples(setup), setup)[0]
+
+
+def test_routes_that_do_not_fit():
+    def rank():
+        model, moe, batch = start()
+        good, ids = batch.routes[0], batch.routes[1].expert_ids
+        with moe.replay(batch.routes):
+            before = model(**batch.inputs)
+        for routes, message in [
+            ([good, Routes(ids[:, :2])], "Sequence 1 has routes for 2 layers"),
+            ([good, Routes(ids[..., :1])], "Sequence 1 has 1 experts per token"),
+            ([good, Routes(ids + 8)], "Sequence 1 uses expert"),
+            ([good, Routes(np.tile(ids, (9, 1, 1)))], "Sequence 1 has .* tokens"),
+            ([good, ids], "Sequence 1 is a ndarray"),
+            ([good], "Got 1 sequences for a batch of 2"),
+            ([good] * 3, "Got 3 sequences for a batch of 2"),
+            (good, "one Routes per sequence"),
+        ]:
+            with refused(message), moe.replay(routes):
+                model(**batch.inputs)
+        with refused("Shape it like"), moe.replay(batch.routes, token_index=np.arange(3)):
+            model(**batch.inputs)
+        with refused("number of tokens"), moe.record([1.5, 2]):
+            pass
+        with moe.replay(batch.routes):
+            assert torch.equal(model(**batch.inputs), before)
+
+    ranks.run(1, rank)
+
+
+def test_misuse_of_the_blocks():
+    def rank():
+        with refused("apply_patches"):
+            ext.attach(torch.nn.Linear(1, 1))
+        model, moe, batch = start()
+        with refused("no decoder with experts"):
+            ext.attach(models.build(Setup(model=DENSE)))
+        with refused("whole number"):
+            ext.attach(model, spare_experts_per_rank=-1)
+        with refused("No forward"), moe.replay(batch.routes):
+            pass
+        with refused("second forward"), moe.replay(batch.routes):
+            model(**batch.inputs)
+            model(**batch.inputs)
+        with refused("do not nest"), moe.replay(batch.routes), moe.record(batch.lengths):
+            pass
+        with refused("has not finished"), moe.step() as report:
+            report.metrics()
+        with moe.replay(batch.routes):
+            output = checkpoint(model, **batch.inputs, use_reentrant=False)
+        with refused("ran again in backward"):
+            output.sum().backward()
+        moe.detach()
+        with refused("detached"), moe.replay(batch.routes):
+            pass
+
+    ranks.run(1, rank)
+
+
+def test_a_router_that_goes_around_the_hook_is_noticed():
+    def rank():
+        model, moe, batch = start()
+        router = model.decoder.layers[2].mlp.router
+        routing = router.routing
+
+        def own_routing(*args, **kwargs):
+            router.router_replay = None
+            return routing(*args, **kwargs)
+
+        router.routing = own_routing
+        with refused("replay hook in layer 2 ran 0 times"), moe.replay(batch.routes):
+            model(**batch.inputs)
+
+    ranks.run(1, rank)
+
+
+def test_settings_are_refused_by_name():
+    def rank():
+        ext.apply_patches()
+        [model] = models.build(Setup(ep=2))
+        for spares, name, value in [
+            (0, "moe_router_load_balancing_type", "sinkhorn"),
+            (0, "moe_router_load_balancing_type", ["aux_loss", "quantile_balancing"]),
+            (0, "moe_expert_capacity_factor", 1.0),
+            (0, "overlap_moe_expert_parallel_comm", True),
+            (0, "mlp_chunks_for_training", 2),
+            (0, "cuda_graph_impl", "transformer_engine"),
+            (0, "moe_training_matches_inference", True),
+            (1, "moe_token_dispatcher_type", "flex"),
+            (1, "fp8", "hybrid"),
+            (1, "delay_wgrad_compute", True),
+            (1, "moe_single_grouped_weight", True),
+        ]:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(model.config, name, value, raising=False)
+                with refused(name):
+                    ext.attach(model, spare_experts_per_rank=spares)
+                if spares:
+                    ext.attach(model).detach()
+        if torch.distributed.get_rank() == 1:
+            model.decoder.layers[1].mlp.experts.adapter = torch.nn.Linear(1, 1)
+        with refused("adapter"):
+            ext.attach(model, spare_experts_per_rank=1)
+        assert "forward" not in vars(model.decoder)
+
+    ranks.run(2, rank)
+
+
+def test_an_unknown_megatron_is_named_before_anything_is_patched():
+    def rank():
+        schedule = models.build(Setup()) and training.get_forward_backward_func()
+        MoELayer.preprocess = lambda self, hidden_states: None
+        with refused(r"MoELayer.preprocess takes \(self, hidden_states\)"):
+            ext.apply_patches()
+        assert training.get_forward_backward_func() is schedule
+
+    ranks.run(1, rank)
+
+
+def test_a_recording_of_one_stage_cannot_stand_in_for_another():
+    def rank():
+        setup = Setup(pp=2)
+        model, moe, batch = start(setup=setup)
+        recorded = []
+
+        def recording(batch, chunk):
+            return training.noting(moe.record(batch.lengths), recorded.append)
+
+        training.forward_backward([model], [batch], recording, forward_only=True)
+        stages = [None, None]
+        torch.distributed.all_gather_object(stages, recorded[0])
+        model.set_input_tensor(torch.zeros(training.WIDTH, 2, 32))
+        with refused("moe.gather"), moe.replay(stages[1 - torch.distributed.get_rank()]):
+            model(**batch.inputs)
+
+    ranks.run(2, rank)
+
+
+def test_a_token_index_that_loses_tokens_between_cp_ranks_is_noticed():
+    def rank():
+        model, moe, batch = start(setup=Setup(cp=2, batching="reversed"))
+        index = batch.extra["token_index"]
+        index[index == 1] = -1
+        with refused("reached the routers"), moe.step():  # noqa: SIM117
+            with moe.replay(batch.routes, token_index=index):
+                model(**batch.inputs)
+
+    ranks.run(2, rank)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_alarms_warn_once_or_raise(strict):
+    def rank():
+        model, moe, batch = start({"strict": strict})
+        missing = [routes.with_live(np.ones(routes.num_tokens, bool)) for routes in batch.routes]
+
+        def step(routes):
+            with moe.step(), moe.replay(routes):
+                model(**batch.inputs)
+
+        for routes, setting in [(batch.routes, "min_agreement"), (missing, "max_fallback")]:
+            with refused(setting) if strict else pytest.warns(ext.MoeExtWarning, match=setting):
+                step(routes)
+            if not strict:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("error", ext.MoeExtWarning)
+                    step(routes)
+
+    ranks.run(1, rank)

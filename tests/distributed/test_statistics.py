@@ -1,0 +1,125 @@
+"""Counts, statistics files and placements, from a launcher that only calls `apply_patches`."""
+
+import json
+import os
+from collections import Counter
+from contextlib import nullcontext
+
+from tests.support import layouts, models, oracle, ranks, training
+
+# isort: split
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import megatron_moe_ext as ext
+from tests.support.models import Setup
+
+
+def train(setup, steps, config=None):
+    """An unmodified trainer. Returns what its routers chose in each step, by layer."""
+    ext.apply_patches(config)
+    model, chosen = models.with_ddp(models.build(setup), setup), Counter()
+    for layer in model[0].module.decoder.layers:
+        if hasattr(layer.mlp, "router"):
+
+            def note(router, _, output):
+                if torch.is_grad_enabled():
+                    chosen[f"{step}_{router.layer_number - 1}"] += output[1].sum(0).numpy()
+
+            layer.mlp.router.register_forward_hook(note)
+    for step in range(steps):
+        batches = training.micro_batches(training.samples(setup, seed=step), setup)
+        training.forward_backward(model, batches, forward_only=True)
+        training.forward_backward(model, batches)
+    return chosen, ext.attach(model).last_report.metrics()
+
+
+def test_environment_variables_write_one_file_per_ep_rank(tmp_path):
+    setup = Setup(pp=2, ep=2, run=layouts.FULL)
+
+    def rank():
+        os.environ.update(EXPERT_STATISTIC_ITER_RANGE="1-9", EXPERT_STATISTIC_PATH=str(tmp_path))
+        return train(setup, steps=3)[0]
+
+    by_rank = ranks.run(4, rank)  # ranks exit without cleaning up, inside the window
+    meta = json.loads((tmp_path / "meta_info.json").read_text())
+    assert (meta["num_experts"], meta["num_experts_per_token"]) == (8, 2)
+    assert len(list(tmp_path.glob("rank*.safetensors"))) == 2
+    for ep_rank in (0, 1):
+        saved = load_file(tmp_path / f"rank{ep_rank}.safetensors")
+        wanted = {**by_rank[ep_rank], **by_rank[2 + ep_rank]}
+        assert sorted(saved) == [f"{step}_{layer}" for step in (1, 2) for layer in (1, 2, 3)]
+        for key, counts in saved.items():
+            np.testing.assert_array_equal(counts, wanted[key])
+
+
+def test_a_config_alone_balances_and_keeps_a_placement(tmp_path):
+    path = tmp_path / "placement.json"
+    (tmp_path / "plugin.yaml").write_text(
+        f"spare_experts_per_rank: 1\n"
+        f"placement: {{num_ranks: 4, num_slots: 12, interval: 2, path: {path}}}"
+    )
+    results = ranks.run(4, train, Setup(ep=4), 2, tmp_path / "plugin.yaml")
+    metrics = results[0][1]
+    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"]
+    assert metrics["moe/fallback_fraction"] == 1
+    table = json.loads(path.read_text())["physical_to_logical_map"]
+    assert np.shape(table) == (4, 12)
+    for layer in (1, 2, 3):
+        hottest = sum(c[f"0_{layer}"] + c[f"1_{layer}"] for c, _ in results).argmax()
+        assert table[layer].count(hottest) > 1
+
+
+def test_the_step_number_can_be_set_on_resume(tmp_path):
+    def rank():
+        setup = Setup()
+        ext.apply_patches({"statistics_path": tmp_path, "min_agreement": 0})
+        model = models.with_ddp(models.build(setup), setup)
+        moe = ext.attach(model)
+        moe.step_number = 40
+        batches = training.micro_batches(training.samples(setup), setup)
+        training.forward_backward(model, batches, training.replaying(moe))
+        assert moe.step_number == 41
+
+    ranks.run(1, rank)
+    saved = load_file(tmp_path / "rank0.safetensors")
+    counts = [saved[f"40_{layer}"] for layer in (1, 2, 3)]
+    np.testing.assert_array_equal(counts, oracle.reference(Setup()).counts)
+
+
+def test_an_unwritable_folder_stops_every_rank_at_attach(tmp_path):
+    (tmp_path / "file").touch()
+
+    def rank():
+        ext.apply_patches({"statistics_path": tmp_path / "file" / "below"})
+        with pytest.raises(ext.MoeExtError, match="Cannot write to the folder"):
+            ext.attach(models.build(Setup(pp=2)))
+
+    ranks.run(2, rank)
+
+
+@pytest.mark.parametrize("told_by", ["live", "padding_mask", "cu_seqlens"])
+def test_padding_is_not_counted_without_replay(told_by):
+    def rank(setup):
+        ext.apply_patches()
+        [model] = models.build(setup)
+        moe = ext.attach(model)
+        batch = training.micro_batches(training.samples(setup), setup)[0]
+        if told_by == "padding_mask":
+            lengths = torch.tensor(batch.lengths)[:, None]
+            batch.inputs["padding_mask"] = batch.inputs["position_ids"] >= lengths
+        if told_by == "cu_seqlens":
+            real = torch.tensor([0, *batch.lengths, 0]).cumsum(0).int()
+            batch.inputs["packed_seq_params"].cu_seqlens_q = real
+        with moe.step() as told:  # noqa: SIM117
+            with moe.live(batch.lengths) if told_by == "live" else nullcontext():
+                model(**batch.inputs)
+        with moe.step() as recorded, moe.record(batch.lengths):
+            model(**batch.inputs)
+        assert told.expert_counts.sum(1).tolist() == [2 * sum(batch.lengths)] * 3
+        assert torch.equal(told.expert_counts, recorded.expert_counts)
+
+    batching = "packed" if told_by == "cu_seqlens" else "padded"
+    ranks.run(4, rank, Setup(tp=2, cp=2, etp=2, batching=batching))
