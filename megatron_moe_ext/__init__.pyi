@@ -4,6 +4,8 @@ from .balance.placement import Placement as Placement
 from .balance.planner import plan_placement as plan_placement
 from .config import Config as Config
 from .config import PlacementConfig as PlacementConfig
+from .debug.dumper import Dumper as Dumper
+from .debug.dumper import dumper as dumper
 from .errors import MoeExtError as MoeExtError
 from .errors import MoeExtWarning as MoeExtWarning
 from .mcore.handle import MoeHandle as MoeHandle
@@ -18,4 +20,6 @@ from .routes.read import read_rollouts as read_rollouts
 from .routes.rollout import Rollout as Rollout
 from .routes.rollout import stitch as stitch
 from .routes.routes import Routes as Routes
+from .routes.store import load_rollouts as load_rollouts
+from .routes.store import save_rollouts as save_rollouts
 from .stats.reader import read_statistics as read_statistics

@@ -9,11 +9,8 @@ import torch
 from megatron.core import dist_checkpointing
 
 import megatron_moe_ext as ext
+from tests.support.checks import assert_balanced
 from tests.support.models import Setup
-
-
-def assert_balanced(metrics, gain=0.1):
-    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"] - gain
 
 
 @layouts.parametrize(layouts.OPTIMIZED)

@@ -1,6 +1,6 @@
 """Replay of routes that the router would not choose, against the one-rank reference."""
 
-from tests.support import layouts, oracle
+from tests.support import checks, layouts, oracle
 
 
 @layouts.parametrize(layouts.REPLAY)
@@ -12,5 +12,4 @@ def test_replay_equals_one_rank(setup):
 
 @layouts.parametrize(layouts.BALANCING | {"everything": layouts.EVERYTHING})
 def test_balanced_replay_equals_one_rank(setup):
-    metrics = oracle.check_replay(setup, spares=1)
-    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"] - 0.1
+    checks.assert_balanced(oracle.check_replay(setup, spares=1))

@@ -14,6 +14,10 @@ from megatron.core.transformer.moe.router_replay import RouterReplayAction
 import megatron_moe_ext as ext
 
 
+def assert_balanced(metrics, gain=0.1):
+    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"] - gain
+
+
 def repeated_ids(setup):
     """The dispatcher's token count for rows [1, 2] and [0, 0]: stock, then patched."""
     [model] = models.build(setup)

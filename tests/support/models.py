@@ -67,6 +67,7 @@ class Setup:
     moe_rows_only: bool = False
     hybrid: bool = False
     te: bool = False
+    fused_accumulation: bool = False  # in Transformer Engine only: the output layer needs Apex
     model: dict = field(default_factory=dict)
     run: dict = field(default_factory=dict)
     ddp: dict = field(default_factory=dict)
@@ -120,6 +121,9 @@ def build(setup):
         chunk.to(torch.cuda.current_device())
         for name, tensor in tensors(chunk, setup).items():
             tensor.data.copy_(my_part(name, _weight(name, tensor, setup), setup))
+        for module in chunk.modules() if setup.fused_accumulation else ():
+            if hasattr(module, "fuse_wgrad_accumulation"):
+                module.fuse_wgrad_accumulation = True
         chunk.train(setup.sp)  # Megatron allows TP without SP only outside training mode
         chunks.append(Float16Module(config, chunk) if config.bf16 else chunk)
     return chunks

@@ -6,7 +6,7 @@ from it, which saves each of them Megatron's import. GPU ranks start afresh.
 
 import datetime
 import gc
-import importlib
+import importlib.metadata
 import multiprocessing
 import os
 import pickle
@@ -25,6 +25,7 @@ from megatron_moe_ext import cpu
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 GPUS = torch.cuda.device_count()
+HAS_TE = any(importlib.metadata.distributions(name="transformer-engine"))
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
 
 if multiprocessing.current_process().name == "MainProcess":

@@ -1,0 +1,145 @@
+"""What replay costs and balancing wins in real Megatron steps, in paired runs."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tests.support import layouts, models, ranks, training
+
+# isort: split
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import megatron_moe_ext as ext
+from tests.support.models import Setup
+
+Figures = list[tuple[str, str]]
+
+
+def _shape(layers: int, hidden: int, width: int, experts: int, topk: int) -> dict[str, Any]:
+    return dict(
+        num_layers=layers,
+        moe_layer_freq=[1] * layers,
+        hidden_size=hidden,
+        moe_ffn_hidden_size=width,
+        num_moe_experts=experts,
+        moe_router_topk=topk,
+    )
+
+
+def _batch(ids: np.ndarray) -> training.MicroBatch:
+    """Sequences of random tokens with the routes `ids` `[b, s, layers, topk]`."""
+    tokens = torch.randint(models.VOCABULARY, ids.shape[:2], device=torch.cuda.current_device())
+    inputs = dict(input_ids=tokens, position_ids=None, attention_mask=None, labels=tokens.roll(1))
+    return training.MicroBatch(inputs, torch.ones_like(tokens), list(map(ext.Routes, ids)), {})
+
+
+def _seconds(step: Callable[[], Any]) -> float:
+    """A step ends by reading its loss, so it leaves no work on a GPU."""
+    dist.barrier()
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _in_turns(cases: list[Callable[[], float]], turns: int) -> np.ndarray:
+    """`[cases, turns]` seconds. The order is shuffled in each turn, and two turns warm up."""
+    seconds, rng = np.empty((len(cases), turns + 2)), np.random.default_rng(0)
+    for turn in seconds.T:
+        for case in rng.permutation(len(cases)):
+            turn[case] = cases[case]()
+    return seconds[:, 2:]
+
+
+def _median(values: np.ndarray, style: str) -> str:
+    """With its 95% bootstrap interval."""
+    draws = np.random.default_rng(0).choice(values, (2000, len(values)))
+    low, high = np.percentile(np.median(draws, axis=1), [2.5, 97.5])
+    return f"{np.median(values):{style}} ({low:{style}} to {high:{style}})"
+
+
+def _replay_seconds(setup: Setup, size: tuple[int, int], turns: int) -> np.ndarray:
+    ext.apply_patches()
+    model = models.with_ddp(models.build(setup), setup)
+    moe, batches = ext.attach(model), [_batch(np.zeros((*size, 1, 1), int)) for _ in range(2)]
+    for batch in batches:
+        with torch.no_grad(), moe.record(batch.lengths) as batch.routes:
+            model[0](**batch.inputs)
+
+    def stock() -> float:
+        ext.remove_patches()
+        return _seconds(lambda: training.forward_backward(model, batches))
+
+    def replayed() -> float:
+        ext.apply_patches()
+        routing = training.replaying(ext.attach(model))
+        return _seconds(lambda: training.forward_backward(model, batches, routing))
+
+    return _in_turns([stock, replayed], turns)
+
+
+def replay() -> Figures:
+    """Stock Megatron against a counted step that replays the routes it would have chosen."""
+    if ranks.GPUS:  # layers of the size of Qwen3-30B-A3B's
+        heads = dict(num_attention_heads=32, num_query_groups=4, kv_channels=128)
+        shape = _shape(4, 2048, 768, 128, 8) | heads | layouts.BF16
+        setup, size = Setup(te=ranks.HAS_TE, model=shape), (2, 8192 if ranks.HAS_TE else 2048)
+    else:
+        setup, size = Setup(model=_shape(4, 256, 128, 32, 8)), (2, 256)
+    [(stock, replayed)] = ranks.run(1, _replay_seconds, setup, size, 60, gpu=ranks.GPUS > 0)
+    device = "GPU" if ranks.GPUS else "CPU"
+    return [
+        (f"Stock step on one {device}", f"{np.median(stock) * 1000:.0f} ms"),
+        ("Added by replay and counting", _median(replayed / stock - 1, "+.1%")),
+    ]
+
+
+def _balancing_seconds(setup: Setup, size: tuple[int, int], turns: int) -> tuple[np.ndarray, float]:
+    ext.apply_patches({"min_agreement": 0})
+    model, settings = models.with_ddp(models.build(setup), setup), setup.settings
+    rng, experts = np.random.default_rng(dist.get_rank()), settings["num_moe_experts"]
+
+    def case(preference: np.ndarray, spares: int) -> Callable[[], float]:
+        def run() -> float:
+            moe = ext.attach(model, spare_experts_per_rank=spares)
+            routing = training.replaying(moe)
+            seconds = _seconds(lambda: training.forward_backward(model, batches, routing))
+            imbalance.append(moe.last_report.metrics()["moe/rank_imbalance_unbalanced"])
+            moe.detach()
+            return seconds
+
+        keys = noise + np.log(preference)
+        batches = [_batch(np.argsort(-keys)[..., : settings["moe_router_topk"]])]
+        return run
+
+    noise, imbalance = rng.gumbel(size=(*size, settings["num_layers"], experts)), []
+    uniform, skewed = np.ones(experts), 1 / np.arange(1, experts + 1)  # Zipf's law
+    cases = [case(preference, spares) for preference in (uniform, skewed) for spares in (0, 1)]
+    return _in_turns(cases, turns), max(imbalance)
+
+
+def balancing() -> Figures:
+    """EP=2 on an expert-heavy model. It needs two GPUs, or two idle cores."""
+    if gpu := ranks.GPUS >= 2:
+        shape = _shape(2, 4096, 4096, 8, 2) | {"num_attention_heads": 32} | layouts.BF16
+        setup, size = Setup(ep=2, te=ranks.HAS_TE, model=shape), (16, 1024)
+    else:
+        setup, size = Setup(ep=2, model=_shape(2, 256, 1024, 8, 2)), (32, 64)
+    [(seconds, imbalance), _] = ranks.run(
+        2, _balancing_seconds, setup, size, 40, gpu=gpu, timeout=900
+    )
+    uniform, uniform_on, skewed, skewed_on = seconds
+    times = np.median(seconds, axis=1) * 1000
+    return [
+        ("Step at EP=2, uniform routes", f"{times[0]:.0f} ms, balanced {times[1]:.0f} ms"),
+        (
+            f"Step at EP=2, routes of imbalance {imbalance:.2f}",
+            f"{times[2]:.0f} ms, balanced {times[3]:.0f} ms",
+        ),
+        (
+            "Skew's cost won back",
+            _median((skewed - skewed_on) / np.median(skewed - uniform), ".0%"),
+        ),
+        ("Added by balancing on uniform routes", _median(uniform_on / uniform - 1, "+.1%")),
+    ]

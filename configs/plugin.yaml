@@ -1,0 +1,8 @@
+# For apply_patches("configs/plugin.yaml"), or MOE_EXT_CONFIG=configs/plugin.yaml.
+spare_experts_per_rank: 1
+statistics_path: expert_statistic
+placement:  # for the inference engine
+  num_ranks: 8
+  num_slots: 136  # 128 experts and one more slot per rank
+  path: expert_statistic/placement.json
+  format: sglang
