@@ -1,0 +1,1 @@
+"""Other trainers' function names and batch layouts. docs/trainers.md shows their use."""
