@@ -141,10 +141,9 @@ def _local_tokens(width: int, config: Any, packed: Any, cp_mode: str) -> torch.T
     """`[s]`: the places in a row of `width` tokens that reach this rank's routers."""
     if cp_mode not in ("zigzag", "contiguous"):
         raise MoeExtError(f"cp_partition_mode is {cp_mode!r}. Pass 'zigzag' or 'contiguous'.")
-    cp = mpu.get_context_parallel_world_size(), mpu.get_context_parallel_rank()
-    tp = mpu.get_tensor_model_parallel_world_size(), mpu.get_tensor_model_parallel_rank()
-    sp = tp if config.sequence_parallel else (1, 0)
-    shard = Shard(*cp, *sp, contiguous_cp=cp_mode == "contiguous")
+    cp, tp = mpu.get_context_parallel_group(), mpu.get_tensor_model_parallel_group()
+    sp_size, sp_rank = (tp.size(), tp.rank()) if config.sequence_parallel else (1, 0)
+    shard = Shard(cp.size(), cp.rank(), sp_size, sp_rank, cp_mode == "contiguous")
     slots = [width]
     if shard.cp_size > 1 and packed is not None and packed.cu_seqlens_q is not None:
         padded = packed.cu_seqlens_q_padded
