@@ -4,8 +4,8 @@
 #   scripts/test_trainers.sh [verl] [swift]
 #
 # PYTHON  makes the environments (python3; verl needs 3.10 to 3.12). It decides which
-#         megatron-core pip takes: 0.16 before Python 3.12, and the newest from then on.
-# ENVS    is where they go (build/trainers). One that is there already is used as it is found.
+#         megatron-core pip takes: 0.16 before Python 3.12, and 0.19 from then on.
+# ENVS    is where they go (build/trainers). One that is there already is reused.
 # TORCH   is the torch requirement (torch==2.13.0). No GPU is used.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -31,7 +31,9 @@ for trainer in "$@"; do
     esac
     env=${ENVS:-build/trainers}/$trainer
     [ -x "$env/bin/python" ] || "${PYTHON:-python3}" -m venv "$env"
-    "$env/bin/python" -m pip install --quiet "${TORCH:-torch==2.13.0}" -e ".[test]" "${imports[@]}"
+    # Both trainers import a module that megatron-core 0.20 removed.
+    "$env/bin/python" -m pip install --quiet "${TORCH:-torch==2.13.0}" "megatron-core<0.20" \
+        -e ".[test]" "${imports[@]}"
     "$env/bin/python" -m pip install --quiet --no-deps "${packages[@]}"
     "$env/bin/python" -m pytest --quiet "tests/trainers/test_$trainer.py"
 done
