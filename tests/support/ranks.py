@@ -78,7 +78,12 @@ def _rank(rank, world, folder, gpu, timeout, function, args):
             timeout=datetime.timedelta(seconds=timeout),
         )
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
-        dist.barrier()
+        if gpu:
+            torch.cuda.synchronize()
+        # Not a barrier: NCCL aborts a rank whose peer exits while it is still in one.
+        while len(list(folder.glob("*.done"))) < world:
+            (folder / f"{rank}.done").touch()
+            time.sleep(0.01)
     except BaseException:
         lines = traceback.format_exc().split("  File ")
         text = "  File ".join(line for line in lines if "/torch/nn/modules/" not in line)
