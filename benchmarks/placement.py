@@ -20,10 +20,8 @@ REPEATS = 15
 Planner = Callable[[np.ndarray, np.ndarray | None, int, int], np.ndarray]
 
 
-def run(data: Path, peers: Path) -> list[tuple[str, str]]:
-    short, long = (
-        read_statistics(data / "loads" / f"r1_{name}.pt").counts[0] for name in ("1k1k", "8k1k")
-    )
+def run(loads: Path, peers: Path) -> list[tuple[str, str]]:
+    short, long = (read_statistics(loads / f"r1_{name}.pt").counts[0] for name in ("1k1k", "8k1k"))
     policy = "vllm.distributed.eplb.policy"
     with (
         only_modules(
