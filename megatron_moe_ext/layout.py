@@ -158,16 +158,23 @@ class Rows:
         Padding, and cells without K distinct experts, are all -1.
         """
         layers, topk = len(columns[0]), routes[0].expert_ids.shape[2]
-        by_row = np.full((len(self.offset), layers, topk), -1, dtype=np.int16)
-        for i, rows, positions in self.sequences():
-            first, last = columns[i][0], columns[i][-1]
-            block = routes[i].expert_ids[positions, first : last + 1]
-            gapless = last + 1 - first == layers
-            by_row[rows] = block if gapless else block[:, np.subtract(columns[i], first)]
         # Rows last: every later pass, here and on the device, then runs along contiguous memory.
-        ids = np.ascontiguousarray(by_row.transpose(1, 2, 0))
-        ids |= (has_route(ids, axis=1).astype(np.int16) - 1)[:, None]
+        ids = np.empty((layers, topk, len(self.offset)), dtype=np.int16)
+        ids[:, :, np.flatnonzero(~self.real)] = -1
+        for i, rows, positions in self.sequences():
+            wanted = np.array(columns[i])
+            span = routes[i].expert_ids[positions, wanted[0] : wanted[-1] + 1]
+            ids[:, :, _fast(rows)] = span[:, _fast(wanted - wanted[0])].transpose(1, 2, 0)
+        layer, row = np.divmod(np.flatnonzero(~has_route(ids, axis=1) & self.real), len(self.real))
+        ids[layer, :, row] = -1
         return ids
+
+
+def _fast(places: np.ndarray) -> np.ndarray | slice:
+    """`places` as a slice if they are evenly spaced, since numpy copies those much faster."""
+    step = places[1] - places[0] if len(places) > 1 else 1
+    even = step > 0 and (np.diff(places) == step).all()
+    return slice(places[0], places[-1] + 1, step) if even else places
 
 
 def padding_experts(rows: int, topk: int, num_experts: int, ep_size: int) -> np.ndarray:
