@@ -1,0 +1,153 @@
+"""`moe-ext demo`, `replay` and `train` as a user starts them, with real torchrun."""
+
+import gzip
+import json
+import shutil
+
+import psutil
+import pytest
+from click.testing import CliRunner
+from safetensors.numpy import load_file, save_file
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.cli import main
+from megatron_moe_ext.launcher.settings import read_train_job
+from tests.support import commands, data
+
+MOE_EXT = ["-m", "megatron_moe_ext"]
+MODEL, ROLLOUTS = data.MODELS["qwen3moe_dense0"], data.rollouts_file("qwen3moe_dense0", "bf16")
+CONFIG = f"model: {MODEL}\nrollouts: {ROLLOUTS}\n"
+
+
+def test_the_demo_prints_nothing_but_its_results(tmp_path):
+    out, err = commands.python(*MOE_EXT, "demo", cwd=tmp_path)
+    assert err == "Not using a GPU: running Megatron on the CPU, over gloo.\n"
+    assert "Agreement 98.2%, fallback 0.0%" in out
+    assert out.splitlines()[-1].startswith("step 3") and len(out.splitlines()) < 25
+    assert not list(tmp_path.iterdir())
+
+
+def test_replay_acts_as_a_rank_under_torchrun_and_prints_one_json_object():
+    command = [*MOE_EXT, "replay", "--model", MODEL, "--rollouts", ROLLOUTS, ROLLOUTS, "--json"]
+    out, _ = commands.python(*commands.TORCHRUN, "--nproc-per-node=2", *command)
+    result = json.loads(out)
+    assert result["rollouts"] == 46 and result["fallback_fraction"] == 0
+    assert result["replay"]["k3_kl"] < result["live"]["k3_kl"] / 10
+
+
+def test_replay_exits_1_and_names_the_fault(tmp_path):
+    rollouts = list(ext.read_rollouts(ROLLOUTS))
+    shifted = [
+        vars(r) | {"routes": ext.Routes(r.routes.expert_ids[:, [0, 2, 3, 1]])} for r in rollouts
+    ]
+    ext.save_rollouts(tmp_path / "shifted", [ext.Rollout(**fields) for fields in shifted])
+    arguments = ["--model", MODEL, "--rollouts", tmp_path / "shifted"]
+    out, _ = commands.python(*MOE_EXT, "replay", *arguments, code=1)
+    assert "Fault in 23 of 23 rollouts: layer shift." in out
+
+
+def test_the_example_config_trains_and_leaves_statistics(tmp_path):
+    config = data.ROOT / "configs" / "train.yaml"
+    out, _ = commands.python(*MOE_EXT, "train", config, "--json", cwd=tmp_path)
+    for step in json.loads(out)["steps"]:
+        assert step["moe/rank_imbalance"] < step["moe/rank_imbalance_unbalanced"]
+    counts = ext.read_statistics(tmp_path / "expert_statistic").counts
+    tokens = sum(len(rollout.token_ids) for rollout in ext.read_rollouts(ROLLOUTS))
+    assert counts.sum(axis=2).tolist() == [[tokens * 4] * 3] * 4
+
+
+def test_one_ranks_error_ends_the_launch_with_its_message(tmp_path):
+    """Only the second rank owns that expert. The first would wait for ten minutes."""
+    weights, name = load_file(MODEL / "model.safetensors"), "model.layers.3.mlp.experts.15"
+    del weights[f"{name}.up_proj.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    shutil.copy(MODEL / "config.json", tmp_path)
+    arguments = ["--model", tmp_path, "--rollouts", ROLLOUTS, "--ep", 2]
+    out, err = commands.python(*MOE_EXT, "replay", *arguments, code=2)
+    assert out == "" and "Traceback" not in err
+    assert f"has no tensor {name}.up_proj.weight" in err.splitlines()[-1]
+
+
+def test_a_killed_rank_ends_the_launch(tmp_path):
+    (tmp_path / "long.yaml").write_text(CONFIG + "steps: 100000\nparallel: {ep: 2}")
+    process = commands.start(*MOE_EXT, "train", tmp_path / "long.yaml")
+    assert process.stdout.readline().startswith("step 0")
+    [torchrun] = psutil.Process(process.pid).children()
+    workers = torchrun.children()
+    workers[-1].kill()
+    _, err = commands.finish(process, code=1)
+    assert "Error: Rank" in err or "Error: A rank died" in err
+    assert not psutil.wait_procs(workers, timeout=10)[1]
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == 2 and result.stdout == ""
+    [line] = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("learning_rate: 1", "learning_rate"),
+        ("plugin: {spare_experts: 1}", "spare_experts_per_rank"),
+        ("mode: r4", "mode"),
+        ("lr: fast", "lr"),
+        ("parallel: {ep: 3}", "ep = 3 does not divide the 16 experts"),
+        ("parallel: {pp: 3}", "does not divide the 4 layers"),
+        ("parallel: {vpp: 2}", "need pp above 1"),
+        ("parallel: {tp: 2, ranks: 3}", "does not divide the 3 ranks"),
+        ("plugin: {statistics_steps: 5-x}", "is not a range"),
+        (f"save: {data.DATA / 'README.md'}", "README.md"),
+        ("model: again", "model"),
+        ("steps: [", "train.yaml"),
+    ],
+)
+def test_a_bad_config_is_refused_before_any_rank_starts(settings, message, tmp_path):
+    (tmp_path / "train.yaml").write_text(CONFIG + settings)
+    assert message in refusal("train", tmp_path / "train.yaml")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "llama"}, "model_type 'llama' is not supported"),
+        ({"hidden_act": "gelu"}, 'cannot reproduce hidden_act="gelu"'),
+        ({"num_experts_per_tok": 2}, "the model's top-k is 2"),
+        ({"vocab_size": 100}, "the vocabulary has 100"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit(change, message, tmp_path):
+    config = json.loads((MODEL / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    (tmp_path / "model.safetensors").symlink_to(MODEL / "model.safetensors")
+    assert message in refusal("replay", "--model", tmp_path, "--rollouts", ROLLOUTS)
+
+
+def test_missing_inputs(tmp_path):
+    assert "has no config.json" in refusal("replay", "--model", tmp_path, "--rollouts", ROLLOUTS)
+    assert "absent" in refusal("replay", "--model", MODEL, "--rollouts", tmp_path / "absent")
+    shutil.copy(MODEL / "config.json", tmp_path)
+    assert "model.safetensors" in refusal("replay", "--model", tmp_path, "--rollouts", ROLLOUTS)
+    (tmp_path / "train.yaml").write_text(
+        CONFIG.replace(str(ROLLOUTS), str(data.rollouts_file("glm4moe", "bf16")))
+    )
+    assert "has no reward" in refusal("train", tmp_path / "train.yaml")
+
+
+def test_configs_as_people_save_them(tmp_path):
+    text = CONFIG + "lr: 1e-6\nmode: off\nparallel:\n  ep: 2\n"
+    settings = dict(model=str(MODEL), rollouts=[str(ROLLOUTS)], lr=1e-6, mode="off")
+    jobs = []
+    for name, content in {
+        "plain.yaml": text.encode(),
+        "a b é.YML": ("\ufeff\n" + text.replace("\n", "\r\n\r\n")).encode(),
+        "wide.yaml": text.encode("utf-16"),
+        "packed.yaml.gz": gzip.compress(text.encode()),
+        "pretty.JSON": json.dumps(settings | {"parallel": {"ep": 2}}, indent="\t").encode(),
+    }.items():
+        (tmp_path / name).write_bytes(content)
+        jobs.append(read_train_job(tmp_path / name))
+    assert all(job == jobs[0] for job in jobs)
+    assert (jobs[0].lr, jobs[0].mode, jobs[0].parallel.ep) == (1e-6, "off", 2)
