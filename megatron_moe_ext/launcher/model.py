@@ -51,7 +51,7 @@ def _transformer_config(job: Job, checkpoint: Checkpoint, use_te: bool) -> Any:
         bf16=job.dtype == "bf16",
         params_dtype=dtype,
         pipeline_dtype=dtype,
-        perform_initialization=False,
+        perform_initialization=True,  # or TP shards go unmarked, and the gradient norm is wrong
         normalization="RMSNorm",
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,

@@ -92,7 +92,7 @@ def test_trained_weights_load_in_another_layout(tmp_path):
         return [(a - b).abs().max().item() for a, b in zip(model.parameters(), before, strict=True)]
 
     # Adam's first step moves a weight by the learning rate.
-    assert ranks.run(1, largest_change)[0] == pytest.approx([1e-4] * 125, rel=0.02)
+    assert np.array(ranks.run(1, largest_change)) == pytest.approx(1e-4, rel=0.02)
 
 
 def _renamed(ids, rollout, older):
