@@ -127,7 +127,7 @@ def balancing() -> Figures:
     else:
         setup, size = Setup(ep=2, model=_shape(2, 256, 1024, 8, 2)), (32, 64)
     [(seconds, imbalance), _] = ranks.run(
-        2, _balancing_seconds, setup, size, 40, gpu=gpu, timeout=900
+        2, _balancing_seconds, setup, size, 60, gpu=gpu, timeout=900
     )
     uniform, uniform_on, skewed, skewed_on = seconds
     times = np.median(seconds, axis=1) * 1000

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
 
 from megatron_moe_ext._overrides import Overrides
 
@@ -104,7 +105,8 @@ def redirect() -> None:
     overrides = Overrides()
     for name in _FACTORIES:
         overrides.wrap(torch, name, _make_here)
+        _register_builtin(getattr(torch, name), f"aten::{name}")  # for torch.jit.script
     overrides.wrap(torch.Tensor, "to", _move_here)
     overrides.wrap(torch.Tensor, "type", _type_name)
-    for name in ("cuda", "pin_memory"):
+    for name in ("cuda", "pin_memory", "record_stream"):
         overrides.wrap(torch.Tensor, name, lambda _, tensor, *args, **kwargs: tensor)

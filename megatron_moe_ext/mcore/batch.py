@@ -32,9 +32,13 @@ class Batch:
         self._packed = packed if packed is not None and packed.cu_seqlens_q is not None else None
         self.cp_group = getattr(packed, "cp_group", None) or groups.cp
         cp_mode = getattr(packed, "cp_partition_mode", getattr(config, "cp_partition_mode", None))
-        sp = (groups.tp.size(), groups.tp.rank()) if config.sequence_parallel else (1, 0)
-        cp = self.cp_group.size(), self.cp_group.rank()
-        self.shard = layout.Shard(*cp, *sp, contiguous_cp=cp_mode == "contiguous")
+        self.shard = layout.Shard(
+            cp_size=self.cp_group.size(),
+            cp_rank=self.cp_group.rank(),
+            sp_size=groups.tp.size() if config.sequence_parallel else 1,
+            sp_rank=groups.tp.rank() if config.sequence_parallel else 0,
+            contiguous_cp=cp_mode == "contiguous",
+        )
         # Without SP all TP ranks route the same tokens, and the first one counts them.
         self.counted: bool = config.sequence_parallel or groups.tp.rank() == 0
         self._input_shape = (self.shape[1], self.shape[0] * self.shard.sp_size)

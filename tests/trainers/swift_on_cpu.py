@@ -32,7 +32,6 @@ triton triton.language
 """
 
 with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(torch.jit, "script", lambda function: function)  # cannot read the CPU backend
     import swift.model  # noqa: F401  Before the placeholder, which peft would take for real.
 
     # Put back afterwards: mcore-bridge's version takes the positions of its own model class.
@@ -185,7 +184,6 @@ def trainer(setup, folder, mode, hook=True, **options):
 
     base.get_mcore_model = rlhf_mixin.get_mcore_model = build
     base.warmup_jit_function = lambda config, args: None
-    torch.nn.Module.cuda = lambda module, device=None: module
     # As in ms-swift, the GRPO trainer is first imported now, after the plugins.
     kind = type("Trainer", (FixedSamples, trainers.MegatronGRPOTrainer), {})
     result = kind(run.args, run.template, vllm_client=None)

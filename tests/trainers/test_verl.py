@@ -115,7 +115,6 @@ def start(setup, mode, hook=True, **options):
     )
     engine = MegatronEngineWithLMHead(model_config, engine_config, None, None)
     patch.apply_patch_megatron_recomputation_backward()  # as the engine does on a GPU
-    torch.Tensor.record_stream = lambda tensor, stream: None
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     run = RUN | {"moe_enable_routing_replay": engine.enable_routing_replay} | setup.run
     setup = Setup(**vars(setup) | {"run": run})

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Installs the package into .venv and runs `moe-ext demo`.
+. "$(dirname "$0")/_environment.sh"
+
+install -e .
+"$python" -m megatron_moe_ext demo "$@"

@@ -1,0 +1,74 @@
+"""The manual's examples run, and what it links to exists."""
+
+import re
+
+from tests.support import commands, ranks
+from tests.support.data import ROOT
+
+# isort: split
+import pytest
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.config import resolve_config
+from megatron_moe_ext.launcher.settings import Parallel, TrainJob
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+# A block that does not start with an import is a fragment.
+EXAMPLES = {
+    f"{page.stem}-{number}": block
+    for page in PAGES[1:]
+    for number, block in enumerate(blocks(page))
+    if block.startswith(("import ", "from "))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name, tmp_path, monkeypatch):
+    for folder in ("megatron_moe_ext", "tests"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    monkeypatch.chdir(tmp_path)
+    assert ranks.run(1, exec, EXAMPLES[name], {}) == [None]
+
+
+def test_the_readmes_integration_example_runs():
+    example = ROOT / "examples" / "integration.py"
+    assert blocks(PAGES[0]) == [example.read_text()]
+    out, _ = commands.python(*commands.TORCHRUN, "--nproc-per-node=2", example)
+    metrics = {name: float(value) for name, value in map(str.split, out.splitlines())}
+    assert metrics["moe/agreement"] > 0.97
+    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"]
+    manual = (ROOT / "docs" / "integration.md").read_text()
+    assert [name for name in metrics if f"`{name}`" not in manual] == []
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    kinds = (ext.Config, ext.PlacementConfig, TrainJob, Parallel)
+    assert [
+        key for kind in kinds for key in kind.__dataclass_fields__ if f"`{key}`" not in manual
+    ] == []
+    assert resolve_config(ROOT / "configs" / "plugin.yaml").placement.num_ranks == 8
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = " ".join(path.read_text() for path in ROOT.glob("megatron_moe_ext/**/*.py"))
+    source = re.sub(r'"\s+f?"', "", source)  # a message that is split over lines
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert len(quoted) > 20
+    assert [part for text in quoted for part in text.split("…") if part.strip() not in source] == []
