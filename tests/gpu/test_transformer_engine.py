@@ -95,7 +95,6 @@ def test_low_precision_kernels_are_near_the_oracle(setup):
     for right, late in ranks.run(
         setup.world, _gradient_error, setup, oracle.reference(setup), gpu=True
     ):
-        print(right, late)
         assert right < late / 3
 
 
