@@ -49,7 +49,8 @@ def load_settings(kind: type[T], source: Any) -> T:
     origin = "Config"
     if isinstance(source, str | os.PathLike):
         origin, source = str(source), read_yaml(source)
-        source = {} if source is None else source
+        if source is None:
+            raise MoeExtError(f"{origin} holds no settings. Write {{}} to take the defaults.")
     elif dataclasses.is_dataclass(source) and not isinstance(source, type):
         source = dataclasses.asdict(source)
     if not isinstance(source, Mapping):

@@ -126,6 +126,8 @@ def test_a_checkpoint_that_does_not_fit(change, message, tmp_path):
 
 
 def test_missing_inputs(tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    assert "holds no settings" in refusal("train", tmp_path / "empty.yaml")
     assert "has no config.json" in refusal("replay", "--model", tmp_path, "--rollouts", ROLLOUTS)
     assert "absent" in refusal("replay", "--model", MODEL, "--rollouts", tmp_path / "absent")
     shutil.copy(MODEL / "config.json", tmp_path)
