@@ -6,7 +6,6 @@ verl's `router_replay.mode` still selects R2 or R3. Written against verl 0.9.1.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -82,7 +81,7 @@ def _run(
 
     engine.forward_step = forward_step
     try:
-        with nullcontext() if forward_only else moe.step() as report:
+        with moe.step() as report:
             output = run(data, loss_function, forward_only=forward_only)
     finally:
         del engine.forward_step
@@ -91,7 +90,7 @@ def _run(
         routes = _jagged(moe, recordings)
         if output:
             output["model_output"][_ROUTES] = routes
-    if output and report is not None:
+    if output and not forward_only:
         output["metrics"].update((key, [value]) for key, value in report.metrics().items())
     return output
 

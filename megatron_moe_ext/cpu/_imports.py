@@ -12,7 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import MagicMock
 
-_MODULES = ["megatron.core.models.gpt.gpt_layer_specs", "megatron.core.models.hybrid.hybrid_model"]
+_MODULES = [
+    f"megatron.core.models.{name}"
+    for name in ("gpt.gpt_layer_specs", "hybrid.hybrid_model", "hybrid.hybrid_block")
+]
 _TRITON = ["triton", "triton.language", "triton.language.extra", "triton.language.extra.libdevice"]
 
 

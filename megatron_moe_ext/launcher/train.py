@@ -35,7 +35,8 @@ def run(job: TrainJob, emit: Callable[..., None]) -> None:
     advantage = advantages(data.rollouts).to(torch.cuda.current_device())
     old_logprobs = torch.zeros_like(advantage)
     for batches in minibatches[: job.steps]:
-        logprobs, recorded = score(model, moe, data, batches, first_pass)
+        with moe.step():  # checks the agreement before any weight changes
+            logprobs, recorded = score(model, moe, data, batches, first_pass)
         old_logprobs += logprobs
         for batch, routes in recorded.items():
             batch.routes = routes

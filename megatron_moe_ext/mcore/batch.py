@@ -30,15 +30,18 @@ class Batch:
                 "the router's rows. Leave it unset."
             )
         self._packed = packed if packed is not None and packed.cu_seqlens_q is not None else None
-        self.cp_group = getattr(packed, "cp_group", None) or groups.cp
+        cp = getattr(packed, "cp_group", None) or groups.cp
+        alone = getattr(packed, "local_cp_size", None) == 1  # hybrid CP then names no group
         cp_mode = getattr(packed, "cp_partition_mode", getattr(config, "cp_partition_mode", None))
         self.shard = layout.Shard(
-            cp_size=self.cp_group.size(),
-            cp_rank=self.cp_group.rank(),
+            cp_size=1 if alone else cp.size(),
+            cp_rank=0 if alone else cp.rank(),
             sp_size=groups.tp.size() if config.sequence_parallel else 1,
             sp_rank=groups.tp.rank() if config.sequence_parallel else 0,
             contiguous_cp=cp_mode == "contiguous",
         )
+        # The groups whose other ranks hold the rest of these sequences.
+        self.groups = [groups.tp] * (self.shard.sp_size > 1) + [cp] * (self.shard.cp_size > 1)
         # Without SP all TP ranks route the same tokens, and the first one counts them.
         self.counted: bool = config.sequence_parallel or groups.tp.rank() == 0
         self._input_shape = (self.shape[1], self.shape[0] * self.shard.sp_size)
@@ -65,6 +68,22 @@ class Batch:
                 )
             index = np.pad(index, ((0, 0), (0, tail)), constant_values=-1)
         return layout.Rows(index, lengths, self.shard)
+
+    def has_text_in_padding(self, input_ids: Any, rows: layout.Rows) -> torch.Tensor | bool:
+        """Whether the rows outside the caller's sequences hold too many different tokens.
+
+        Nothing else tells a missing or short sequence from padding. A trainer may well use two pad
+        tokens, and leave each sequence's last token out of its routes.
+        """
+        padding, allowed = np.flatnonzero(~rows.real), len(rows.lengths) + 2
+        if len(padding) <= allowed or getattr(input_ids, "shape", None) != self._input_shape:
+            return False
+        local = input_ids.chunk(self.shard.sp_size, dim=1)[self.shard.sp_rank].T.flatten()
+        tokens = local.index_select(
+            0, torch.from_numpy(padding).to(local.device, non_blocking=True)
+        )
+        varied: torch.Tensor = tokens.sort().values.diff().count_nonzero() >= allowed
+        return varied
 
     def _packed_sizes(self) -> tuple[list[int], list[int]]:
         """The tokens in each slot and its size. The one read from the device in a forward."""

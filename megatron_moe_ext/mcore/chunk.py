@@ -35,9 +35,15 @@ class ModelState:
 class Chunk:
     """Layers are numbered from 0 within the chunk."""
 
-    def __init__(self, decoder: Any, topology: Topology, state: ModelState) -> None:
-        found = moe_layers(decoder)
-        self.decoder, self.topology, self._state = decoder, topology, state
+    def __init__(self, owner: Any, topology: Topology, state: ModelState) -> None:
+        found = moe_layers(owner.decoder)
+        self._owner, self.decoder, self.topology, self._state = (
+            owner,
+            owner.decoder,
+            topology,
+            state,
+        )
+        self._input_ids: Any = None
         self.numbers = sorted(found)
         self.layers = [found[number] for number in self.numbers]
         self.ordinals = [topology.shape.moe_layers.index(number) for number in self.numbers]
@@ -61,6 +67,7 @@ class Chunk:
                 )
 
     def install(self, overrides: Overrides) -> None:
+        overrides.wrap(self._owner, "forward", self._keep_input_ids)
         overrides.wrap(self.decoder, "forward", self._forward)
         for index, layer in enumerate(self.layers):
             overrides.wrap(layer.router, "forward", functools.partial(self._route, index))
@@ -69,6 +76,13 @@ class Chunk:
     def frame(self) -> Frame | None:
         """The frame of the forward that is running or being recomputed."""
         return self._forward_frame or (self._backward_frame if _in_backward() else None)
+
+    def _keep_input_ids(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._input_ids = args[0] if args else kwargs.get("input_ids")
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._input_ids = None
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         request, tally = self._state.request, self._state.tally
@@ -111,6 +125,8 @@ class Chunk:
         if request is not None and request.steers:
             require_supported(self.decoder.config, replay=True)
             self._state.has_steered = True
+            if request.token_index is None and frame.rows is not None:
+                notes.uncovered = batch.has_text_in_padding(self._input_ids, frame.rows)
             if self.layers:
                 ids = self._steer(batch, request, frame, notes)
         for callback in self.on_start:
@@ -172,8 +188,7 @@ class Chunk:
         if notes.own is None:
             ids = np.empty((sum(frame.rows.lengths), 0, shape.topk), dtype=np.int16)
         else:
-            sp_groups = [self.topology.groups.tp] if batch.shard.sp_size > 1 else []
-            ids = collect(notes.own, frame.rows, [*sp_groups, batch.cp_group])
+            ids = collect(notes.own, frame.rows, batch.groups)
         return split_routes(ids, frame.rows.lengths, self.ordinals, shape)
 
     def _check_shape(self, index: int, hidden: torch.Tensor, frame: Frame) -> None:

@@ -37,6 +37,7 @@ class Notes:
     reached: list[int] = field(default_factory=list)
     own: torch.Tensor | None = None  # int16 [L, K, R]: each router's own choice
     replayed: np.ndarray | None = None  # bool [L, R]: real rows that came with a route
+    uncovered: torch.Tensor | bool = False  # whether text lies outside the caller's sequences
     real_counts: dict[int, torch.Tensor] = field(default_factory=dict)  # [E]
     routed_counts: dict[int, torch.Tensor] = field(default_factory=dict)  # [E], with padding
     slot_counts: dict[int, torch.Tensor] = field(default_factory=dict)  # [slots], if borrowing

@@ -18,7 +18,7 @@ from megatron_moe_ext.mcore.chunk import Chunk, ModelState
 from megatron_moe_ext.mcore.layer_dumps import dump_layers
 from megatron_moe_ext.mcore.monitor import Monitor
 from megatron_moe_ext.mcore.request import Request
-from megatron_moe_ext.mcore.step import StepReport, Tally
+from megatron_moe_ext.mcore.step import StepReport, Tally, require_covered
 from megatron_moe_ext.mcore.topology import Topology
 from megatron_moe_ext.routes.routes import Routes, as_array
 
@@ -55,7 +55,7 @@ class MoeHandle:
         spares = config.spare_experts_per_rank
         self._config, self._state, self._overrides = config, ModelState(), Overrides()
         self._topology = topology = Topology.gather(owners)
-        self._chunks = [Chunk(owner.decoder, topology, self._state) for owner in owners]
+        self._chunks = [Chunk(owner, topology, self._state) for owner in owners]
         self._balancer: Balancer | None = None
         self.last_report: StepReport | None = None
         with topology.failing_together():
@@ -124,6 +124,8 @@ class MoeHandle:
             )
         if self._state.tally is not None:
             self._state.tally.add(request.result)
+        else:  # a step checks it later, without waiting for the device
+            require_covered(request.result.notes.uncovered)
 
     def gather(self, routes: Sequence[Routes], *more: Sequence[Routes]) -> list[Routes]:
         """Complete recorded routes with the other pipeline stages' layers.
@@ -160,6 +162,11 @@ class MoeHandle:
         self._require_attached()
         if self._state.tally is not None:
             raise MoeExtError("A step is already open on this model. Steps do not nest.")
+        if self._state.request is not None:
+            raise MoeExtError(
+                "A step or a training schedule started inside a replay, record or live block. "
+                "Move the block into forward_step, around the model's forward."
+            )
         report = StepReport()
         tally = self._state.tally = Tally(self._topology)
         try:

@@ -1,6 +1,7 @@
 """What happens with a finished step: alarms, statistics files and the engine's placement."""
 
 import dataclasses
+import itertools
 import logging
 import warnings
 import weakref
@@ -15,8 +16,8 @@ from megatron_moe_ext.mcore.topology import Topology
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 
 _log = logging.getLogger("megatron_moe_ext")
-# The models that have trained in this process, so that a second one never shares the first's files.
-_trained: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
+# Who writes to each path, so that a second model never shares the first one's files.
+_writers: "weakref.WeakValueDictionary[Path, Monitor]" = weakref.WeakValueDictionary()
 
 
 class Monitor:
@@ -26,11 +27,28 @@ class Monitor:
         steps = config.statistics_steps
         self._window = None if steps is None else parse_step_range(steps)
         self._warned: set[str] = set()
-        self._ordinal: int | None = None
         self._writer: StatisticsWriter | None = None
-        if topology.is_first_rank and config.statistics_path is not None:
-            require_writable(config.statistics_path)
-        self.manager = self._new_manager(0)
+        self._folder = self._claim(config.statistics_path, "{0.name}/model{1}")
+        if self._folder is not None:
+            require_writable(self._folder)
+        self.manager = self._new_manager()
+
+    def _claim(self, wanted: Path | None, fallback: str) -> Path | None:
+        """The path that this rank writes, if any. A taken one gives way to `fallback` beside it."""
+        if wanted is None or not self._topology.is_first_rank:
+            return None
+        wanted = path = wanted.resolve()
+        numbers = itertools.count(1)
+        while _writers.setdefault(path, self) is not self:
+            path = wanted.parent / fallback.format(wanted, next(numbers))
+        if path != wanted:
+            warnings.warn(
+                f"A model that was attached earlier writes to {wanted}, so this one writes to "
+                f"{path}. To choose, call apply_patches(config) before each attach().",
+                MoeExtWarning,
+                stacklevel=2,
+            )
+        return path
 
     @property
     def writes_statistics(self) -> bool:
@@ -43,11 +61,6 @@ class Monitor:
             self._check(metrics["moe/agreement"], metrics["moe/fallback_fraction"])
         if not totals.sums["trainings"]:
             return
-        if self._ordinal is None:
-            self._ordinal = min(set(range(len(_trained) + 1)) - set(_trained))
-            _trained[self._ordinal] = self
-            if self._ordinal:
-                self.manager = self._new_manager(self._ordinal)
         if self._topology.is_first_rank:
             _log.info("step %d: %s", self.step_number, metrics)
             if self.writes_statistics:
@@ -57,18 +70,18 @@ class Monitor:
         self.step_number += 1
 
     def close(self) -> None:
-        if self._ordinal is not None and _trained.get(self._ordinal) is self:
-            del _trained[self._ordinal]
+        for path in [path for path, writer in _writers.items() if writer is self]:
+            del _writers[path]
         if self._writer is not None:
             self._writer.close()
             self._writer = None
 
     def _write(self, totals: Totals) -> None:
-        shape, path = self._topology.engine_shape, self._config.statistics_path
-        assert path is not None
+        shape = self._topology.engine_shape
+        assert self._folder is not None
         try:
             self._writer = self._writer or StatisticsWriter(
-                path / f"model{self._ordinal}" if self._ordinal else path,
+                self._folder,
                 layers=shape.moe_layers,
                 num_model_layers=shape.num_layers,
                 num_experts=shape.num_experts,
@@ -82,18 +95,16 @@ class Monitor:
         if self._window is not None and self.step_number == self._window[-1]:
             self._writer.close()
 
-    def _new_manager(self, ordinal: int) -> PlacementManager | None:
+    def _new_manager(self) -> PlacementManager | None:
         if self._config.placement is None:
             return None
         shape, settings = self._topology.engine_shape, dataclasses.asdict(self._config.placement)
-        path: Path | None = settings.pop("path")
-        if path is not None and ordinal:
-            path = path.with_name(f"model{ordinal}.{path.name}")
+        path = self._claim(settings.pop("path"), "model{1}.{0.name}")
         return PlacementManager(
             layers=shape.moe_layers,
             num_model_layers=shape.num_layers,
             num_experts=shape.num_experts,
-            path=path if self._topology.is_first_rank else None,
+            path=path,
             **settings,
         )
 

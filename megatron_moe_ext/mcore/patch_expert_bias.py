@@ -1,7 +1,7 @@
 """Expert bias with a padding mask.
 
-Why: megatron-core 0.16 broadcasts the mask along the expert axis, which raises, or miscounts when
-there are as many tokens as experts. It can go with support for that version.
+Why: before 0.20, megatron-core broadcasts the mask along the expert axis, which raises, or
+miscounts when there are as many tokens as experts. It can go with support for those versions.
 """
 
 from collections.abc import Callable
@@ -23,5 +23,5 @@ def _count(
 
 
 def apply(overrides: Overrides) -> None:
-    if __version__.startswith("0.16."):
+    if __version__.startswith(("0.16.", "0.17.", "0.18.", "0.19.")):
         overrides.wrap(TopKRouter, "_apply_expert_bias", _count)

@@ -20,6 +20,8 @@ _config: Config | None = None
 # A decoder owns its handle, so that dropping a model frees both.
 _HANDLE = "_moe_ext_handle"
 _handles: "weakref.WeakSet[MoeHandle]" = weakref.WeakSet()
+# A model that was detached does not attach itself again.
+_once_attached: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def apply_patches(config: Config | dict[str, Any] | PathLike | None = None) -> None:
@@ -46,6 +48,7 @@ def remove_patches() -> None:
         handle.detach()
     if _patches is not None:
         _patches.undo()
+    _once_attached.clear()
     _patches = _config = None
 
 
@@ -84,6 +87,7 @@ def _attach(owners: list[Any], spares: int | None, replay: bool) -> MoeHandle:
     for owner in owners:
         handle._overrides.set(owner.decoder, _HANDLE, handle)
     _handles.add(handle)
+    _once_attached.add(owners[0])
     return handle
 
 
@@ -92,6 +96,6 @@ def _step_for(model: Any) -> AbstractContextManager[Any]:
     if not (_config or _handles) or not (owners := language_models(model)):
         return nullcontext()
     handle = _handle_of(owners)
-    if handle is None and _config is not None:
+    if _config is not None and owners[0] not in _once_attached:
         handle = _attach(owners, None, replay=False)
     return nullcontext() if handle is None or handle._state.tally is not None else handle.step()

@@ -33,6 +33,8 @@ def _any_use(config: Any) -> _Problems:
     )
     if getattr(config, "mlp_chunks_for_training", 1) > 1:
         yield "mlp_chunks_for_training", "it calls each router several times"
+    if config.moe_expert_capacity_factor is not None:
+        yield "moe_expert_capacity_factor", "it drops routed tokens before they can be counted"
     if _graphs_cover_router(config):
         yield "cuda_graph_impl", "a graph that covers the router skips Python (attention's is fine)"
     for name in ("linear_cp_layout", "attention_cp_layout"):
@@ -48,16 +50,13 @@ def _replay(config: Any) -> _Problems:
         [kinds] if isinstance(kinds, str) else kinds
     ):
         yield f"moe_router_load_balancing_type={kind}", "that router ignores replayed routes"
-    for name in ("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"):
-        if getattr(config, name, None) is not None:
-            yield name, "it drops routed tokens"
+    if getattr(config, "moe_expert_rank_capacity_factor", None) is not None:
+        yield "moe_expert_rank_capacity_factor", "it drops routed tokens"
 
 
 def _balancing(config: Any) -> _Problems:
     if (kind := config.moe_token_dispatcher_type) != "alltoall":
         yield f"moe_token_dispatcher_type={kind}", "borrowing needs the alltoall dispatcher"
-    if config.moe_expert_capacity_factor is not None:
-        yield "moe_expert_capacity_factor", "capacities are per home expert"
     if (getattr(config, "expert_gtp_weight_remat_size", None) or 1) > 1:
         yield "expert_gtp_weight_remat_size", "each rank holds only a part of its experts"
     reasons = {

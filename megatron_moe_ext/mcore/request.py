@@ -54,8 +54,7 @@ def collect(ids: torch.Tensor, rows: Rows, groups: Sequence[Any]) -> np.ndarray:
     whole = torch.full(size, -1, dtype=torch.int32, device=ids.device)
     whole[torch.from_numpy(rows.offset).to(ids.device)] = ids.permute(2, 0, 1).int()
     for group in groups:
-        if group.size() > 1:
-            dist.all_reduce(whole, dist.ReduceOp.MAX, group=group)
+        dist.all_reduce(whole, dist.ReduceOp.MAX, group=group)
     return whole[:-1].cpu().numpy()
 
 

@@ -74,6 +74,7 @@ class SpareSlots:
         for parameter in self._spare_experts.parameters():
             parameter.data = parameter.new_empty(0)
         self._home = [list(expert.values()) for expert in home]
+        self._identities = list(map(id, layer.experts.parameters()))
         self._holders = [module for module in layer.experts.modules() if module._parameters]
 
         slots = len(home) + spares
@@ -99,6 +100,11 @@ class SpareSlots:
                 if "_make_forward_pre_hook" in getattr(hook, "__qualname__", ""):
                     hook(module)
         if self._index in frame.plans:
+            if list(map(id, self._layer.experts.parameters())) != self._identities:
+                raise MoeExtError(
+                    f"Balancing cannot lend the experts of layer {self._layer.layer_number - 1}: "
+                    "their parameters were replaced or added to after attach(). Attach last."
+                )
             loans, _ = frame.plans[self._index]
             frame.exchanges[self._index] = Exchange(loans, self._home, self._group)
 

@@ -27,7 +27,17 @@ _SUMS = [
     "layer_calls",
     "replays",  # forwards
     "trainings",
+    "uncovered",
 ]
+
+
+def require_covered(uncovered: Any) -> None:
+    if uncovered:
+        raise MoeExtError(
+            "The batch holds text where the sequences that you passed leave only padding. Pass one "
+            "Routes or length for every sequence, with all its tokens. If your padding is not one "
+            "repeated token, pass token_index."
+        )
 
 
 @dataclass(eq=False)
@@ -98,6 +108,7 @@ class Tally:
     def add(self, forward: Forward) -> None:
         notes, rows, sums = forward.notes, forward.frame.rows, self._sums
         sums["trainings"] += forward.training
+        sums["uncovered"] = sums["uncovered"] + notes.uncovered
         if not forward.ordinals or not notes.counting:
             return
         layers = range(len(forward.ordinals))
@@ -158,6 +169,7 @@ class Tally:
         host = flat.cpu()
 
         sums = dict(zip(_SUMS, host[: len(_SUMS)].tolist(), strict=True))
+        require_covered(sums["uncovered"])
         if abs(sums["found"] - sums["declared"]) > 0.5:
             raise MoeExtError(
                 f"Of {sums['declared']:.0f} tokens in this step's sequences, {sums['found']:.0f} "

@@ -1,6 +1,7 @@
 """What cannot work gets one error that names it, before any weight changes."""
 
 import warnings
+from contextlib import nullcontext
 
 from tests.support import models, ranks, training
 
@@ -195,3 +196,41 @@ def test_alarms_warn_once_or_raise(strict):
                     step(routes)
 
     ranks.run(1, rank)
+
+
+@pytest.mark.parametrize("batching", ["padded", "packed"])
+def test_tokens_that_no_routes_cover_are_not_taken_for_padding(batching):
+    def rank():
+        setup = Setup(batching=batching)
+        model, moe, _ = start({"min_agreement": 0}, setup)
+        sample = training.Sample(np.arange(1, 16), np.tile([0, 1], (14, 4, 1)))
+        batch = training.micro_batch([sample, sample], setup)
+        whole, short = batch.routes[0], batch.routes[0].truncate(7)
+        for routes in [[whole, short], [short, whole]] + [[whole]] * (batching == "packed"):
+            for step in (moe.step, nullcontext):
+                with refused("holds text where"), step(), moe.replay(routes):
+                    model(**batch.inputs)
+        with moe.step(), moe.replay([Routes(sample.ids)] * 2):  # without their last tokens
+            model(**batch.inputs)
+
+    ranks.run(1, rank)
+
+
+def test_a_step_cannot_start_inside_a_block():
+    def rank():
+        _, moe, batch = start()
+        with refused("started inside a replay"), moe.replay(batch.routes), moe.step():
+            pass
+
+    ranks.run(1, rank)
+
+
+def test_experts_that_are_replaced_after_attach_are_not_lent():
+    def rank():
+        model, _, batch = start({"spare_experts_per_rank": 1}, Setup(ep=2))
+        state = {k: v if v is None else v.clone() for k, v in model.state_dict().items()}
+        model.load_state_dict(state, assign=True)
+        with refused("after attach"), ext.attach(model).replay(batch.routes):
+            model(**batch.inputs)
+
+    ranks.run(2, rank)

@@ -240,3 +240,24 @@ def test_a_dropped_model_is_freed():
         assert handle() is None and alive() is None
 
     ranks.run(1, rank)
+
+
+def test_a_batch_that_turns_cp_off_for_itself():
+    """Megatron's hybrid CP. Only the rows are checked, as the local attention has no such mode."""
+
+    def rank():
+        [model], moe, _ = start(Setup(cp=2))
+        for layer in model.module.decoder.layers:
+            layer.self_attention.forward = lambda hidden, *args, **kwargs: (hidden, None)
+        alone = Setup(batching="packed")
+        sample = training.samples(alone, seed=torch.distributed.get_rank(), gaps=False)[0]
+        batch, found = training.micro_batch([sample], alone), []
+        batch.inputs["packed_seq_params"].local_cp_size = 1
+        router = model.module.decoder.layers[1].mlp.router
+        router.register_forward_hook(lambda _, __, output: found.append(output[1]))
+        with moe.step(), moe.replay(batch.routes, observe=True) as own:
+            model(**batch.inputs)
+        assert found[0].gather(1, torch.from_numpy(sample.ids[:, 1])).all()
+        assert len(own[0].holes()) == 0 and moe.last_report.metrics()["moe/fallback_fraction"] == 0
+
+    ranks.run(2, rank)

@@ -123,3 +123,42 @@ def test_padding_is_not_counted_without_replay(told_by):
 
     batching = "packed" if told_by == "cu_seqlens" else "padded"
     ranks.run(4, rank, Setup(tp=2, cp=2, etp=2, batching=batching))
+
+
+def test_a_second_model_is_told_where_its_files_go(tmp_path):
+    def rank():
+        setup, placement = (
+            Setup(),
+            dict(num_ranks=2, num_slots=10, interval=1, path=tmp_path / "p.json"),
+        )
+        ext.apply_patches({"statistics_path": tmp_path, "placement": placement})
+        actor, critic = (models.with_ddp(models.build(setup), setup) for _ in range(2))
+        ext.attach(actor)
+        batches = training.micro_batches(training.samples(setup), setup)
+        with pytest.warns(ext.MoeExtWarning, match="so this one writes to .*model1"):
+            training.forward_backward(critic, batches[:1])
+        assert {path.name for path in tmp_path.iterdir()} == {"model1", "model1.p.json"}
+        training.forward_backward(actor, batches)
+        assert (tmp_path / "p.json").exists()
+
+    ranks.run(1, rank)
+    first, second = (ext.read_statistics(tmp_path / name).counts.sum() for name in (".", "model1"))
+    assert first == 4 * second
+
+
+def test_a_detached_model_stays_detached(tmp_path):
+    def rank():
+        setup = Setup()
+        ext.apply_patches({"statistics_path": tmp_path})
+        model = models.with_ddp(models.build(setup), setup)
+        ext.attach(model).detach()
+        training.forward_backward(model, training.micro_batches(training.samples(setup), setup))
+
+    ranks.run(1, rank)
+    assert not list(tmp_path.iterdir())
+
+
+def test_counts_after_a_capacity_are_refused(tmp_path):
+    setup = Setup(model={"moe_expert_capacity_factor": 1.0})
+    with pytest.raises(pytest.fail.Exception, match="cannot run with moe_expert_capacity_factor"):
+        ranks.run(1, train, setup, 1, {"statistics_path": tmp_path})

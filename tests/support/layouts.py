@@ -26,6 +26,9 @@ OVERLAP = dict(
     overlap_param_gather=True,
     bucket_size=2000,
 )
+ROUTER_LOSSES = dict(
+    moe_router_load_balancing_type="aux_loss", moe_aux_loss_coeff=0.1, moe_z_loss_coeff=0.01
+)
 MANY_EXPERTS = dict(num_layers=2, moe_layer_freq=[0, 1], num_moe_experts=384, moe_router_topk=4)
 EVERYTHING = Setup(tp=2, pp=2, vpp=2, cp=2, ep=2, batching="packed", model=DEEP, run=FULL)
 
@@ -36,6 +39,7 @@ REPLAY = {
     "pp2-selective-recompute": Setup(pp=2, run=SELECTIVE, moe_rows_only=True),
     "pp2-dense-first-stage": Setup(pp=2, run={"num_layers_in_first_pipeline_stage": 1}),
     "pp2-custom-layout": Setup(pp=2, vpp=2, run={"pipeline_model_parallel_layout": "E|ttt|t|L"}),
+    "pp2-deallocate": Setup(pp=2, run=FULL | {"deallocate_pipeline_outputs": True}),
     "pp4": Setup(pp=4, batching="packed"),
     "vpp2": Setup(pp=2, vpp=2, model=DEEP, run=FULL),
     "vpp2-moe-rows": Setup(pp=2, vpp=2, model=DEEP, moe_rows_only=True),
@@ -67,6 +71,7 @@ BALANCING = {
     "bias-shared-selective": Setup(ep=2, model=DEEPSEEK, run=SELECTIVE),
     "shared-overlap": Setup(ep=2, model=DEEPSEEK, run={"moe_shared_expert_overlap": True}),
     "vpp-recompute": Setup(pp=2, vpp=2, ep=2, run=FULL),
+    "mtp": Setup(ep=2, model={"mtp_num_layers": 1}, batch_size=1),
     "hybrid-model": Setup(hybrid=True, ep=2),
 }
 
@@ -75,6 +80,7 @@ OPTIMIZED = {
     "expert-dp-overlap": Setup(ep=2, dp=2, ddp=OVERLAP),
     "expert-tp": Setup(tp=2, ep=2, etp=2, ddp={"use_distributed_optimizer": True}),
     "bias-shared-selective": Setup(ep=2, model=DEEPSEEK, run=SELECTIVE),
+    "router-losses": Setup(ep=2, model=ROUTER_LOSSES),
     "pp2-cp2": Setup(pp=2, cp=2, ep=2, batching="packed"),
     "vpp-recompute-overlap": Setup(pp=2, vpp=2, ep=2, run=FULL, ddp=OVERLAP),
 }
