@@ -4,6 +4,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import click
@@ -37,6 +38,7 @@ def main(section: str | None, loads: Path | None) -> None:
     if section == "placement" and loads is None:
         return print("Needs --loads.")
     os.environ["OMP_NUM_THREADS"] = "1"  # for peers too; a forked rank does not survive more
+    warnings.simplefilter("ignore")  # Megatron's advice on settings
     arguments = {"preparation": [PEERS], "borrowing": [loads], "placement": [loads, PEERS]}
     run = pkgutil.resolve_name(f"benchmarks.{SECTIONS[section]}")
     for name, figure in run(*arguments.get(section, [])):
