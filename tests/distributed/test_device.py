@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.mcore.batch import Batch
 from megatron_moe_ext.mcore.frame import Frame, Notes
 from megatron_moe_ext.mcore.spare_slots import widen
 from tests.support.models import Setup
@@ -39,5 +40,7 @@ def test_the_per_layer_code_runs_on_the_meta_device():
             assert probs.is_meta and routing.shape == (12, 18)
         assert notes.reached == [0]
         assert notes.real_counts[0].is_meta and notes.agreed(ids).is_meta
+        batch = Batch(model.decoder, chunk.topology.groups, [meta(6, 2, 32)], {})
+        assert batch.has_text_in_padding(meta(2, 6, dtype=torch.int64), batch.rows([2, 2])).is_meta
 
     ranks.run(1, rank)
