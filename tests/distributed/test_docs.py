@@ -40,7 +40,7 @@ def test_the_readmes_integration_example_runs():
     example = ROOT / "examples" / "integration.py"
     assert blocks(PAGES[0]) == [example.read_text()]
     out, _ = commands.python(*commands.TORCHRUN, "--nproc-per-node=2", example)
-    metrics = {name: float(value) for name, value in map(str.split, out.splitlines())}
+    metrics = {name: float(value) for name, value in re.findall(r"(moe/\w+) +([\d.]+)", out)}
     assert metrics["moe/agreement"] > 0.97
     assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"]
     manual = (ROOT / "docs" / "integration.md").read_text()
