@@ -2,7 +2,7 @@
 
     python scripts/granite.py
 
-It downloads the model (2.7 GB) from the Hugging Face hub, and needs about 10 GB of memory.
+It downloads the model (2.7 GB) from the Hugging Face hub, and runs it in fp32.
 """
 
 import sys
