@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext._settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import naming
 from megatron_moe_ext.stats.files import parse_step_range
 
 
@@ -51,9 +51,7 @@ def resolve_config(source: Any) -> Config | None:
     steps = config.statistics_steps or os.environ.get("EXPERT_STATISTIC_ITER_RANGE")
     if not steps:
         return None if source is None else config
-    try:
+    with naming("EXPERT_STATISTIC_ITER_RANGE"):
         parse_step_range(steps)
-    except MoeExtError as error:
-        raise MoeExtError(f"EXPERT_STATISTIC_ITER_RANGE: {error}") from None
     path = config.statistics_path or os.environ.get("EXPERT_STATISTIC_PATH") or "expert_statistic"
     return dataclasses.replace(config, statistics_steps=steps, statistics_path=Path(path))

@@ -1,5 +1,8 @@
 """The one exception and the one warning that this package raises at its users."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MoeExtError(ValueError):
     """Bad input or an unsupported setting. The message names the cause and the remedy."""
@@ -7,3 +10,14 @@ class MoeExtError(ValueError):
 
 class MoeExtWarning(UserWarning):
     """Something that deserves a look but does not stop the job."""
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Put the file, record or variable in front of the errors raised inside."""
+    try:
+        yield
+    except MoeExtError as error:
+        raise MoeExtError(f"{source}: {error}") from None
+    except RecursionError:
+        raise MoeExtError(f"{source}: it is nested too deeply. Pass it unchanged.") from None

@@ -13,6 +13,7 @@ import numpy as np
 from megatron_moe_ext._files import PathLike, require_writable
 from megatron_moe_ext.balance.checks import counts_array, layer_numbers, whole_number
 from megatron_moe_ext.balance.formats import fastdeploy, writer_for
+from megatron_moe_ext.balance.formats.rows import model_load
 from megatron_moe_ext.balance.placement import Placement
 from megatron_moe_ext.balance.planner import Cluster, plan_placement
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
@@ -112,9 +113,8 @@ class PlacementManager:
     def _write(self, path: Path, counts: np.ndarray) -> None:
         try:
             if self._writer is fastdeploy:
-                by_model_layer = np.zeros((self._num_model_layers, counts.shape[1]), np.int64)
-                by_model_layer[list(self._layers)] = counts
-                fastdeploy.write(self._placement, path, by_model_layer)
+                load = model_load(counts, self._layers, self._num_model_layers)
+                fastdeploy.write(self._placement, path, load)
             else:
                 self._writer.write(self._placement, path)
         except MoeExtError as error:

@@ -125,7 +125,7 @@ def _moe_rows(
     statistics: "Statistics", chosen: range | None
 ) -> "tuple[np.ndarray, tuple[int, ...] | None]":
     """The load `[MoE layers, experts]`, and those layers' numbers where they are known."""
-    import numpy as np
+    from megatron_moe_ext.balance.formats.rows import model_load
 
     load = statistics.counts.sum(0)
     if chosen is None:
@@ -143,9 +143,7 @@ def _moe_rows(
             f"--layers goes up to layer {chosen[-1]}, but the model has {count} layers. Count "
             "from 0, and give --model-layers where LOAD does not record it."
         )
-    by_model_layer = np.zeros((count, load.shape[1]), load.dtype)
-    by_model_layer[list(statistics.row_layers)] = load
-    return by_model_layer[chosen.start : chosen.stop], tuple(chosen)
+    return model_load(load, statistics.row_layers, count)[chosen.start : chosen.stop], tuple(chosen)
 
 
 def _compare(

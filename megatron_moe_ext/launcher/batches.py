@@ -45,7 +45,8 @@ class Dataset:
         groups += [[]] * (-len(groups) % (dp * (layout.pp if layout.vpp > 1 else 1)))
         slots = [self._slots(group) for group in groups]
         if layout.pp > 1:  # pipeline stages exchange tensors of one shape
-            slots = [self._widen(sizes, max(map(sum, slots))) for sizes in slots]
+            widest = max(map(sum, slots))
+            slots = [self._widen(sizes, widest) for sizes in slots]
         mine = slice(mpu.get_data_parallel_rank(), None, dp)
         return [self._build(*pair) for pair in zip(groups[mine], slots[mine], strict=True)]
 

@@ -1,5 +1,6 @@
 """Reading the layout of a batch from the arguments that reach a decoder."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class Batch:
         elif self._packed is None:
             index = layout.padded_index(lengths, self._input_shape, self.shard)
         else:
-            fed, slots = self._packed_sizes()
+            fed, slots = self._packed_sizes
             index = layout.packed_index(lengths, slots, self.shard, fed)
             tail = self._input_shape[1] - index.shape[1]
             if self._input_shape[0] != 1 or tail < 0 or (tail and self.shard.cp_size > 1):
@@ -85,6 +86,7 @@ class Batch:
         varied: torch.Tensor = tokens.sort().values.diff().count_nonzero() >= allowed
         return varied
 
+    @functools.cached_property
     def _packed_sizes(self) -> tuple[list[int], list[int]]:
         """The tokens in each slot and its size. The one read from the device in a forward."""
         assert self._packed is not None
@@ -95,7 +97,7 @@ class Batch:
     def own_lengths(self) -> list[int]:
         """The sequence lengths as far as the batch itself tells them."""
         if self._packed is not None:
-            return self._packed_sizes()[0]
+            return self._packed_sizes[0]
         return [self._input_shape[1] * self.shard.cp_size] * self._input_shape[0]
 
     def own_real_rows(self) -> torch.Tensor | None:

@@ -37,12 +37,8 @@ class Chunk:
 
     def __init__(self, owner: Any, topology: Topology, state: ModelState) -> None:
         found = moe_layers(owner.decoder)
-        self._owner, self.decoder, self.topology, self._state = (
-            owner,
-            owner.decoder,
-            topology,
-            state,
-        )
+        self._owner, self.decoder = owner, owner.decoder
+        self.topology, self._state = topology, state
         self._input_ids: Any = None
         self.numbers = sorted(found)
         self.layers = [found[number] for number in self.numbers]

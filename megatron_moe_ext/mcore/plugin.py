@@ -19,8 +19,7 @@ _patches: Overrides | None = None
 _config: Config | None = None
 # A decoder owns its handle, so that dropping a model frees both.
 _HANDLE = "_moe_ext_handle"
-_handles: "weakref.WeakSet[MoeHandle]" = weakref.WeakSet()
-# A model that was detached does not attach itself again.
+# Each model's first chunk. It stays after detach(), so that the model does not attach itself again.
 _once_attached: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -44,8 +43,9 @@ def apply_patches(config: Config | dict[str, Any] | PathLike | None = None) -> N
 def remove_patches() -> None:
     """Detach every model and restore stock Megatron."""
     global _patches, _config
-    for handle in list(_handles):
-        handle.detach()
+    for owner in list(_once_attached):
+        if (handle := _handle_of([owner])) is not None:
+            handle.detach()
     if _patches is not None:
         _patches.undo()
     _once_attached.clear()
@@ -86,14 +86,13 @@ def _attach(owners: list[Any], spares: int | None, replay: bool) -> MoeHandle:
     handle = MoeHandle(owners, config, replay)
     for owner in owners:
         handle._overrides.set(owner.decoder, _HANDLE, handle)
-    _handles.add(handle)
     _once_attached.add(owners[0])
     return handle
 
 
 def _step_for(model: Any) -> AbstractContextManager[Any]:
     """The step to open around a training schedule, unless the caller has opened one."""
-    if not (_config or _handles) or not (owners := language_models(model)):
+    if not (_config or _once_attached) or not (owners := language_models(model)):
         return nullcontext()
     handle = _handle_of(owners)
     if _config is not None and owners[0] not in _once_attached:

@@ -4,8 +4,6 @@ import ast
 import base64
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,17 +17,6 @@ MAX_IDS = 2**32  # twice a million tokens x 128 layers x top-16
 
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_MAGIC_BASE64 = base64.b64encode(_NPY_MAGIC).decode()
-
-
-@contextmanager
-def naming(source: object) -> Iterator[None]:
-    """Put the file or record in front of the errors raised inside."""
-    try:
-        yield
-    except MoeExtError as error:
-        raise MoeExtError(f"{source}: {error}") from None
-    except RecursionError:
-        raise MoeExtError(f"{source}: it is nested too deeply. Pass it unchanged.") from None
 
 
 def as_array(value: Any) -> np.ndarray:

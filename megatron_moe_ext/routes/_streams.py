@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes._payload import naming
+from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.routes._records import END_OF_STREAM
 from megatron_moe_ext.routes._replies import (
     START_FIELDS,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from megatron_moe_ext._files import PathLike, read_json
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes._payload import MAX_LAYERS, naming
+from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.routes._payload import MAX_LAYERS
 from megatron_moe_ext.routes.routes import Routes
 
 # Model types by the rule that places their MoE layers. An unknown type is refused, since a rule

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from megatron_moe_ext._files import PathLike
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.routes._payload import decode, decode_raw, is_raw, naming, untag
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
+from megatron_moe_ext.routes._payload import decode, decode_raw, is_raw, untag
 from megatron_moe_ext.routes._records import read_records
 from megatron_moe_ext.routes._replies import Sample, first, samples
 from megatron_moe_ext.routes._streams import whole_replies

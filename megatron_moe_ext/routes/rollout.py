@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.routes._payload import as_array, as_count, naming
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
+from megatron_moe_ext.routes._payload import as_array, as_count
 from megatron_moe_ext.routes.routes import Routes, has_route
 
 

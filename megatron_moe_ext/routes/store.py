@@ -14,9 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from megatron_moe_ext._files import PathLike, atomic_path
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.routes._packing import pack, restore_gaps
-from megatron_moe_ext.routes._payload import as_count, check_size, naming
+from megatron_moe_ext.routes._payload import as_count, check_size
 from megatron_moe_ext.routes.rollout import Rollout
 from megatron_moe_ext.routes.routes import Routes
 

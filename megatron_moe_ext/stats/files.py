@@ -17,6 +17,7 @@ import numpy as np
 from megatron_moe_ext._files import PathLike, require_writable
 from megatron_moe_ext.balance.checks import counts_array, layer_numbers, whole_number
 from megatron_moe_ext.balance.formats.documents import write_document
+from megatron_moe_ext.balance.formats.rows import model_load
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.stats.growing_file import GrowingFile
 
@@ -50,9 +51,7 @@ def write_logical_count(
     path: Path, total: np.ndarray, layers: Sequence[int], num_model_layers: int
 ) -> None:
     """Write `total` `[L, E]` as SGLang wants it, with a row of zeros for each dense layer."""
-    rows = np.zeros((num_model_layers, total.shape[1]), total.dtype)
-    rows[list(layers)] = total
-    write_document(path, {"logical_count": rows})
+    write_document(path, {"logical_count": model_load(total, layers, num_model_layers)})
 
 
 class StatisticsWriter:

@@ -12,10 +12,10 @@ from typing import Any
 from megatron_moe_ext._files import PathLike
 from megatron_moe_ext.balance.checks import layer_numbers
 from megatron_moe_ext.balance.formats import ascend, fastdeploy, sglang, trtllm
-from megatron_moe_ext.balance.formats.documents import naming, read_document
+from megatron_moe_ext.balance.formats.documents import read_document
 from megatron_moe_ext.balance.formats.rows import Contents
 from megatron_moe_ext.balance.placement import Placement
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, naming
 
 FORMATS = {"trtllm": trtllm, "sglang": sglang, "ascend": ascend, "fastdeploy": fastdeploy}
 

@@ -3,8 +3,6 @@
 import io
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +12,6 @@ from megatron_moe_ext._files import PathLike, atomic_path, open_text, read_json,
 from megatron_moe_ext.errors import MoeExtError
 
 _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # A zip file, and the format before it.
-
-
-@contextmanager
-def naming(path: PathLike) -> Iterator[None]:
-    """Put the file's name before any complaint about its content."""
-    try:
-        yield
-    except MoeExtError as error:
-        raise MoeExtError(f"{path}: {error}") from None
 
 
 def read_document(path: PathLike) -> dict[Any, Any]:

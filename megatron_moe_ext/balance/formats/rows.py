@@ -1,5 +1,6 @@
 """How the rows of a file relate to the layers of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,3 +61,10 @@ def model_rows(placement: Placement) -> np.ndarray:
     table = np.tile(filler, (placement.num_model_layers, 1))
     table[list(layers)] = placement.slot_to_expert
     return table
+
+
+def model_load(load: np.ndarray, layers: Sequence[int], num_model_layers: int) -> np.ndarray:
+    """`load` `[MoE layers, experts]` with a row for every model layer: zeros for the dense ones."""
+    rows = np.zeros((num_model_layers, load.shape[1]), load.dtype)
+    rows[list(layers)] = load
+    return rows
