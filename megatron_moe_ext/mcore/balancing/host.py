@@ -23,7 +23,9 @@ class HostGroup:
             assert dist.group.WORLD is not None
             ranks = gather_objects(tuple(dist.get_process_group_ranks(group)), dist.group.WORLD)
             timeout = support.timeout_of(group)
-            self._group, _ = dist.new_subgroups_by_enumeration(sorted(set(ranks)), timeout, "gloo")
+            # By this name: slime replaces it, to rebuild the groups after it has offloaded.
+            made = {part: dist.new_group(list(part), timeout, "gloo") for part in sorted(set(ranks))}
+            self._group = made[ranks[dist.get_rank()]]
 
     def swap(self, by_rank: np.ndarray, device: torch.device) -> np.ndarray:
         """Send `by_rank[r]` to rank r. Returns what each rank sent here, in the same shape."""
