@@ -3,12 +3,14 @@
 Shapes: s tokens, b batch, R = s * b router rows, E experts, K experts per token.
 """
 
+import functools
 from collections.abc import Callable
 
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 from torch.profiler import record_function
 
+from megatron_moe_ext.mcore import support
 from megatron_moe_ext.mcore.forward import MicroBatch
 from megatron_moe_ext.mcore.model import ConfigView
 from megatron_moe_ext.overrides import Overrides
@@ -100,3 +102,18 @@ def patch_routers(overrides: Overrides) -> str:
     overrides.set(Router, "router_replay", _while_steered("router_replay", _steered.get))
     overrides.set(Router, "config", _while_steered("config", unfused))
     return "the routers, to take their top-k from the plugin while it replays or records"
+
+
+def patch_miles_fork(overrides: Overrides) -> str | None:
+    """Its routers never ask `router_replay`. They get their top-k function from miles."""
+    if (manager := support.miles_replay_manager()) is None:
+        return None
+
+    def get_topk(stock: Callable[..., object], own: Callable[..., Pair], **options: bool) -> object:
+        if not _steered:
+            return stock(own, **options)
+        [hook] = _steered.values()
+        return functools.partial(hook.get_replay_topk, default_compute_topk=own)
+
+    overrides.wrap(manager, "get_topk_fn", get_topk)
+    return "the routers of miles' Megatron, to take their top-k from the plugin"

@@ -2,18 +2,21 @@
 
 import inspect
 import pkgutil
+import warnings
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from megatron.core import __version__, parallel_state, rerun_state_machine
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.core.utils import WrappedTensor
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 
 SCHEDULES = [
     "forward_backward_no_pipelining",
@@ -27,12 +30,14 @@ _DDP_HOOK = "_make_forward_pre_hook"
 _SCHEDULE_ARGUMENTS = "forward_step_func model num_microbatches forward_only"
 _MOE = "transformer.moe"
 _DISPATCHER = f"{_MOE}.token_dispatcher:MoEAlltoAllTokenDispatcher"
+_TOPK = f"{_MOE}.moe_utils:topk_routing_with_score_function"
+_MILES = "miles.utils.replay_base"
+_TESTED = (0, 16), (0, 21)
 # Each target, and the arguments that it must take in this order.
 _MEGATRON = {
     f"{_MOE}.router_replay:RouterReplay.get_replay_topk": (
         "scores topk num_groups group_topk default_compute_topk"
     ),
-    f"{_MOE}.moe_utils:topk_routing_with_score_function": "fused router_replay",
     f"{_MOE}.router:TopKRouter.routing": "logits",
     f"{_MOE}.moe_layer:MoELayer.preprocess": "hidden_states probs routing_map",
     f"{_DISPATCHER}.__init__": "num_local_experts local_expert_indices config pg_collection",
@@ -66,6 +71,21 @@ def check_targets() -> None:
             raise _unknown_release(f"{gone[0]} is gone")
     for target, arguments in _MEGATRON.items():
         _check_signature(target, arguments)
+    _check_signature(_TOPK, "fused" if miles_replay_manager() else "fused router_replay")
+    if not _TESTED[0] <= Version(__version__).release[:2] <= _TESTED[1]:
+        warnings.warn(
+            f"megatron-moe-ext has been tested with megatron-core 0.16 to 0.21, and this is "
+            f"{__version__}. All that it patches is in place. Check moe/agreement.",
+            MoeExtWarning,
+            stacklevel=3,
+        )
+
+
+def miles_replay_manager() -> object | None:
+    """None unless this Megatron is miles' fork, which imports it inside its top-k function."""
+    topk = getattr(moe_utils, _TOPK.partition(":")[2], None)
+    names = getattr(getattr(inspect.unwrap(topk), "__code__", None), "co_names", ()) if topk else ()
+    return pkgutil.resolve_name(f"{_MILES}:routing_replay_manager") if _MILES in names else None
 
 
 def _check_signature(target: str, arguments: str) -> None:

@@ -83,8 +83,9 @@ def reference(setup):
 
 
 def assert_equal(wanted, loss, model, setup, tolerance=1e-5):
+    """`model` may be its `training.gradients`, for a trainer that clears them."""
     assert loss == pytest.approx(wanted.loss, rel=tolerance)
-    found = training.gradients(model, setup)
+    found = dict(model) if isinstance(model, dict) else training.gradients(model, setup)
     for name in found if not setup.sp else ():
         if ".experts." in name:  # Megatron then sends each token once from every TP rank
             found[name] /= setup.tp

@@ -24,7 +24,9 @@ class HostGroup:
             ranks = gather_objects(tuple(dist.get_process_group_ranks(group)), dist.group.WORLD)
             timeout = support.timeout_of(group)
             # By this name: slime replaces it, to rebuild the groups after it has offloaded.
-            made = {part: dist.new_group(list(part), timeout, "gloo") for part in sorted(set(ranks))}
+            made = {
+                part: dist.new_group(list(part), timeout, "gloo") for part in sorted(set(ranks))
+            }
             self._group = made[ranks[dist.get_rank()]]
 
     def swap(self, by_rank: np.ndarray, device: torch.device) -> np.ndarray:

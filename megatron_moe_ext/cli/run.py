@@ -1,0 +1,38 @@
+"""`moe-ext run`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from megatron_moe_ext.config import resolve_config
+from megatron_moe_ext.errors import MoeExtError
+
+_STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--config", type=Path, metavar="FILE", help="The plugin's settings, as YAML.")
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+def command(config: Path | None, words: tuple[str, ...]) -> None:
+    """Run an unmodified launcher with the plugin.
+
+    Every Python process that COMMAND starts gets the plugin when it imports Megatron, and the
+    integration of verl, ms-swift, slime, miles, NeMo-RL or Megatron-LM when it imports that
+    trainer. The exit code is COMMAND's.
+    """
+    environment = dict(os.environ)
+    source = config or environment.get("MOE_EXT_CONFIG")
+    resolve_config(source or None)  # now, and not on every rank once the job has started
+    if source:
+        environment["MOE_EXT_CONFIG"] = os.path.abspath(os.path.expanduser(source))
+    folders = [str(_STARTUP), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    try:
+        os.execvpe(words[0], words, environment)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise MoeExtError(
+            f"Cannot start {words[0]!r}: {reason}. Put a program and its arguments after --, "
+            "unquoted, as in: moe-ext run -- python train.py"
+        ) from None

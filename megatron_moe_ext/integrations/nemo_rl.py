@@ -1,0 +1,124 @@
+"""NeMo-RL's Megatron policy worker. `moe-ext run` loads it, and so does `worker_extension()`."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_moe_ext.integrations.policy import MicroBatch, Policy, policy_of, take_over
+from megatron_moe_ext.integrations.trainer import Call, Trainer
+
+__all__ = ["worker_extension"]
+
+_NEMO = Trainer(
+    "NeMo-RL",
+    "at commit 7ea279abf",
+    {"R3": "policy.router_replay.enabled needs routed_experts from vLLM in every batch."},
+)
+_WORKER = "nemo_rl.models.policy.workers.megatron_policy_worker"
+_TRAIN, _ROUTES = "nemo_rl.models.megatron.train", "routed_experts"
+# Each policy model's config and learning-rate scheduler.
+_setups: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+_trained: list[Policy] = []
+
+take_over(_NEMO, _TRAIN)
+
+
+def worker_extension() -> str:
+    """The value for `Policy(worker_extension_cls_fqn=...)`. Call it in the driver."""
+    from nemo_rl.distributed.ray_actor_environment_registry import ACTOR_ENVIRONMENT_REGISTRY
+
+    name = f"{__name__}.MegatronPolicyWorker"
+    ACTOR_ENVIRONMENT_REGISTRY[name] = ACTOR_ENVIRONMENT_REGISTRY[f"{_WORKER}.MegatronPolicyWorker"]
+    return name
+
+
+def __getattr__(name: str) -> Any:
+    """The worker class. Its base can be imported only in the workers' own environment."""
+    if name != "MegatronPolicyWorker":
+        raise AttributeError(name)
+    import ray
+
+    stock = importlib.import_module(_WORKER)
+
+    class MegatronPolicyWorker(stock.MegatronPolicyWorkerImpl):  # type: ignore[name-defined]
+        # Ray sends the class by value. This reference makes the worker import this module.
+        moe_ext = staticmethod(worker_extension)
+
+    runtime_env = stock.get_runtime_env_for_policy_worker("megatron_policy_worker")
+    return ray.remote(runtime_env=runtime_env)(MegatronPolicyWorker)
+
+
+@_NEMO.around(f"{_WORKER}:setup_model_and_optimizer")
+def _start(stock: Call, policy_cfg: Any, megatron_cfg: Any) -> Any:
+    megatron_cfg.model.moe_enable_routing_replay = False
+    built = stock()
+    _setups[built.model] = policy_cfg, built.scheduler
+    return built
+
+
+class _Batches(Iterator[Any]):
+    """NeMo-RL's iterator, and the routes that were taken out of its micro-batches."""
+
+    def __init__(self, processed: Iterator[Any], taken: list[tuple[Any, Any]]) -> None:
+        self._processed, self._taken = processed, taken
+
+    def __next__(self) -> Any:
+        return next(self._processed)
+
+    def describe(self, arguments: object) -> list[MicroBatch]:
+        batches = []
+        for lengths, ids in self._taken:
+            rows = None if ids is None else [_real(ids[i, :n]) for i, n in enumerate(lengths)]
+            batches.append(MicroBatch.of(lengths, rows))
+        return batches
+
+
+def _real(ids: Any) -> Any:
+    """`[tokens, layers, topk]`, with -1 for the rows that NeMo-RL made up.
+
+    It gives experts 0, 1, ... to the last generated token and to the environment's closing message.
+    """
+    import numpy as np
+
+    ids = ids.cpu().numpy().astype(np.int16)
+    real = np.flatnonzero((ids != np.arange(ids.shape[2])).any(axis=(1, 2)))
+    ids[real.max(initial=-1) + 1 :] = -1
+    return ids
+
+
+@_NEMO.around("nemo_rl.models.megatron.data:make_processed_microbatch_iterator")
+def _take_routes(stock: Call, raw_iterator: Iterator[Any]) -> _Batches:
+    """Before NeMo-RL moves all of them to the device and packs them."""
+    raw, taken = list(raw_iterator), []
+    for batch in raw:
+        rows, width = batch["input_ids"].shape
+        lengths = batch["input_lengths"].tolist() if "input_lengths" in batch else [width] * rows
+        taken.append((lengths, batch.pop(_ROUTES, None)))
+    return _Batches(stock(raw_iterator=iter(raw)), taken)
+
+
+@_NEMO.around(f"{_WORKER}:megatron_forward_backward")
+def _run(
+    stock: Call, model: Any, data_iterator: _Batches, forward_only: bool, use_router_replay: bool
+) -> Any:
+    # Such a scoring pass is the reference model's or a teacher's, or has nothing to replay.
+    alone = forward_only and not use_router_replay
+    policy = None if alone else policy_of(_NEMO, [model], "R3" if use_router_replay else None)
+    if policy is None:
+        return stock(use_router_replay=False)
+    if not forward_only:
+        config, scheduler = _setups[model]  # which counts samples, and is part of a checkpoint
+        policy.moe.step_number = scheduler.num_steps // config["train_global_batch_size"] + 1
+        _trained[:] = [policy]
+    with policy.steering(_TRAIN, data_iterator.describe):
+        return stock(use_router_replay=False)
+
+
+@_NEMO.around(f"{_WORKER}:get_moe_metrics")
+def _log(stock: Call) -> dict[str, Any]:
+    """The algorithms put `moe/` in front of these."""
+    ours = _trained.pop().take_metrics() if _trained else {}
+    return stock() | {key.removeprefix("moe/"): value for key, value in ours.items()}

@@ -1,0 +1,53 @@
+"""Python runs this at the start of every process under `moe-ext run`.
+
+It imports nothing until the process itself imports Megatron or a trainer.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+# The import that tells of each trainer, and its integration.
+_TRAINERS = {
+    "verl": "verl",
+    "swift.megatron": "swift",
+    "slime": "slime",
+    "miles": "miles",
+    "nemo_rl": "nemo_rl",
+    "megatron.training.training": "megatron_lm",
+}
+
+
+def _apply(megatron_core: object) -> None:
+    import megatron_moe_ext
+
+    # With any config, the model of a trainer that has no integration is attached when it trains.
+    megatron_moe_ext.apply_patches(os.environ.get("MOE_EXT_CONFIG") or {})
+
+
+class _Watcher:
+    """Python only prints an error in this file, but one in an import stops the process."""
+
+    def __init__(self) -> None:
+        self._waiting = {"megatron.core", *_TRAINERS}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name not in self._waiting:
+            return None
+        self._waiting.remove(name)
+        if name in _TRAINERS:
+            importlib.import_module(f"megatron_moe_ext.integrations.{_TRAINERS[name]}")
+        else:
+            importlib.import_module("wrapt").register_post_import_hook(_apply, name)
+        return importlib.util.find_spec(name)  # again, now that the hooks are there
+
+
+sys.meta_path.insert(0, _Watcher())
+
+# Python runs only the first sitecustomize on its path.
+_here = os.path.dirname(os.path.realpath(__file__))
+sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != _here]
+if (_next := importlib.machinery.PathFinder.find_spec("sitecustomize")) and _next.loader:
+    _next.loader.exec_module(importlib.util.module_from_spec(_next))

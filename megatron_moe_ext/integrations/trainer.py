@@ -1,0 +1,103 @@
+"""Hooking into a trainer's code, and noticing when that code has changed."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import inspect
+import operator
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import wrapt
+
+import megatron_moe_ext as ext
+
+Call = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A target is `"module:attribute.path"`. It is checked when the trainer imports its module."""
+
+    name: str
+    written_for: str
+    # What to do when a batch has no routes, by mode. It names the trainer's own flags.
+    remedies: dict[str, str]
+
+    def moved(self, change: str) -> ext.MoeExtError:
+        return ext.MoeExtError(
+            f"megatron-moe-ext is written for {self.name} {self.written_for}, and in this "
+            f"{self.name} {change}. Install that version, or run without the integration."
+        )
+
+    def refuse(self, setting: str, reason: str, remedy: str = "Turn it off") -> ext.MoeExtError:
+        return ext.MoeExtError(
+            f"megatron-moe-ext cannot follow {self.name}'s {setting}: {reason}. {remedy}, or run "
+            "without the integration."
+        )
+
+    def on(self, target: str, use: Callable[[Any], object] = lambda found: None) -> None:
+        """Require the target, and call `use` with it."""
+        module, _, path = target.partition(":")
+
+        def imported(found: Any) -> None:
+            try:
+                found = operator.attrgetter(path)(found) if path else found
+            except AttributeError:
+                raise self.moved(f"{module}.{path} is gone") from None
+            use(found)
+
+        # A hook on a module that no longer exists would wait for ever, with no error.
+        wrapt.register_post_import_hook(lambda _: self._find(module), module.split(".")[0])
+        wrapt.register_post_import_hook(imported, module)
+
+    def _find(self, module: str) -> None:
+        """Look for its file without importing the packages on the way."""
+        package, first, *parts = module.split(".")
+        spec = importlib.util.find_spec(f"{package}.{first}")
+        folders = list(spec.submodule_search_locations or []) if spec else []
+        for part in parts:
+            if importlib.machinery.PathFinder.find_spec(part, folders) is None:
+                raise self.moved(f"the module {module} is gone")
+            folders = [os.path.join(folder, part) for folder in folders]
+
+    def around(self, target: str) -> Callable[[Call], Call]:
+        """Decorates `wrapper(stock, ...)`, which gets those of the target's arguments that it names.
+
+        `stock(**changes)` makes the original call, with these arguments changed.
+        """
+        module, _, path = target.partition(":")
+
+        def install(wrapper: Call, found: Call) -> None:
+            signature, names = (
+                inspect.signature(found),
+                [*inspect.signature(wrapper).parameters][1:],
+            )
+            if gone := [name for name in names if name not in signature.parameters]:
+                raise self.moved(f"{module}.{path} no longer takes {gone[0]}")
+
+            @functools.wraps(found)
+            def replacement(*args: Any, **kwargs: Any) -> Any:
+                call = signature.bind(*args, **kwargs)
+                call.apply_defaults()
+
+                def stock(**changes: Any) -> Any:
+                    call.arguments.update(changes)
+                    return found(*call.args, **call.kwargs)
+
+                return wrapper(stock, *(call.arguments[name] for name in names))
+
+            owner, name, _ = wrapt.resolve_path(sys.modules[module], path)
+            # Ray gives an actor a subclass with its own copy of every method.
+            for kind in [owner, *(owner.__subclasses__() if inspect.isclass(owner) else [])]:
+                if kind is owner or inspect.unwrap(getattr(kind, name)) is inspect.unwrap(found):
+                    setattr(kind, name, replacement)
+
+        def decorate(wrapper: Call) -> Call:
+            self.on(target, functools.partial(install, wrapper))
+            return wrapper
+
+        return decorate

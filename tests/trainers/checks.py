@@ -1,0 +1,49 @@
+"""What the tests of several trainers ask in the same way."""
+
+import json
+import os
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import layouts
+from tests.support.models import Setup
+
+SPLIT = Setup(pp=2, cp=2, ep=2, batching="packed", run=layouts.FULL)
+# At PP=2, Megatron's exchange of shapes mixes up its two directions on gloo, with no plugin too.
+VPP = Setup(pp=3, vpp=2, model=dict(num_layers=12, moe_layer_freq=[0] + [1] * 11), run=layouts.FULL)
+ACTIVE = "megatron-moe-ext is active in"
+
+
+def configure(folder, spares=0):
+    """As a user does it, by a file and a variable. Call it inside a rank."""
+    settings = dict(
+        min_agreement=0,
+        balance_for="tokens",
+        spare_experts_per_rank=spares,
+        statistics_path=str(folder / "statistics"),
+    )
+    path = folder / f"{os.getpid()}.yaml"
+    path.write_text(json.dumps(settings))
+    os.environ["MOE_EXT_CONFIG"] = str(path)
+
+
+def move_routers(chunks):
+    """The policy moves on, so that its own top-k would differ from a recording."""
+    for chunk in chunks:
+        for name, parameter in chunk.named_parameters():
+            if name.endswith("router.weight"):
+                parameter.data.neg_()
+
+
+def scalars(folder):
+    """A TensorBoard folder's values, by tag and then by step."""
+    events = EventAccumulator(str(folder)).Reload()
+    tags = events.Tags()["scalars"]
+    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in tags}
+
+
+def assert_metrics(logged, wanted, spares=0):
+    assert logged["moe/agreement"] == pytest.approx(wanted.agreement)
+    assert logged["moe/fallback_fraction"] == pytest.approx(wanted.fallback)
+    assert (logged["moe/rank_imbalance"] < logged["moe/rank_imbalance_unbalanced"]) == bool(spares)

@@ -1,0 +1,174 @@
+"""slime's actor, or that of its fork miles, on the trainer's own Megatron."""
+
+import importlib.util
+
+import pytest
+
+if not (importlib.util.find_spec("slime") or importlib.util.find_spec("miles")):
+    pytest.skip("slime is not on the path: run scripts/test_trainers.sh", allow_module_level=True)
+
+from tests.trainers import slime_on_cpu as trainer
+
+# isort: split
+import numpy as np
+import torch.distributed as dist
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.mcore.balancing import host
+from tests.support import layouts, oracle, ranks, training
+from tests.support.models import Setup
+from tests.trainers import checks
+
+R2, R3 = "--use-routing-replay", "--use-rollout-routing-replay"
+DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 16"
+only_miles = pytest.mark.skipif(trainer.NAME != "miles", reason="only miles has this")
+
+
+def logged(folder, step):
+    found = checks.scalars(folder / "board")
+    return {tag.removeprefix("train/"): values.get(step) for tag, values in found.items()}
+
+
+def check_r3(setup, folder, flags="", spares=0):
+    wanted = trainer.reference(setup)
+
+    def rank():
+        checks.configure(folder, spares)
+        actor = trainer.actor(setup, folder, f"{R3} {flags}")
+        for rollout_id in (5, 6):  # as after a resume
+            trainer.train(actor, training.samples(setup), rollout_id)
+        if actor.args.offload_train:
+            actor.wake_up()
+        loss = trainer.scored_loss(actor)
+        oracle.assert_equal(wanted, loss, actor.gradients, setup)
+        assert trainer.scored_loss(actor, "ref_log_probs") != pytest.approx(loss, rel=1e-4)
+
+    ranks.run(setup.world, rank, timeout=120)
+    checks.assert_metrics(logged(folder, 6), wanted, spares)
+    statistics = ext.read_statistics(folder / "statistics")
+    assert statistics.steps == (5, 6)
+    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_r3_equals_one_rank(spares, tmp_path, capfd):
+    check_r3(checks.SPLIT, tmp_path, DYNAMIC, spares)
+    assert capfd.readouterr().err.count(f"{checks.ACTIVE} {trainer.NAME}. It replays the eng") == 1
+
+
+@pytest.mark.parametrize(
+    ("setup", "flags"),
+    [
+        pytest.param(Setup(tp=2, cp=2, ep=2, model=layouts.DEEPSEEK), "", id="tp2-cp2"),
+        pytest.param(Setup(cp=2), "--qkv-format bshd", id="bshd", marks=only_miles),
+    ],
+)
+def test_r3_equals_one_rank_in_other_layouts(setup, flags, tmp_path):
+    check_r3(setup, tmp_path, flags)
+
+
+def without_attention(chunk):
+    for layer in chunk.decoder.layers:
+        layer.self_attention.forward = lambda hidden, **_: (hidden, None)
+        layer.self_attention.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", pytest.param("--qkv-format bshd --micro-batch-size 1", marks=only_miles)]
+)
+def test_r3_equals_one_rank_with_allgather_cp(flags, tmp_path, monkeypatch):
+    """Only the trainer's sparse attention, a GPU kernel, takes this layout."""
+    monkeypatch.setitem(trainer.OVERRIDES, "allgather_cp", True)
+    check_r3(Setup(cp=2, change=without_attention), tmp_path, flags)
+
+
+def test_balancing_outlives_the_process_groups(tmp_path, monkeypatch):
+    """Offloading destroys them after each rollout. On NCCL the plugin has one of its own."""
+
+    class AsIfNccl:
+        def __getattr__(self, name):
+            return (lambda group: "nccl") if name == "get_backend" else getattr(dist, name)
+
+        def all_to_all_single(self, *tensors, group):
+            assert dist.get_backend(group) == "gloo"  # which raises for a destroyed group
+            dist.all_to_all_single(*tensors, group=group)
+
+    monkeypatch.setattr(host, "dist", AsIfNccl())
+    monkeypatch.setitem(trainer.OVERRIDES, "offload_train", True)
+    check_r3(Setup(ep=2), tmp_path, spares=1)
+
+
+@layouts.parametrize({"split": checks.SPLIT, "vpp": checks.VPP})
+def test_r2_equals_the_trainers_own(setup, tmp_path):
+    flags = f"{R2} --micro-batch-size 1 --global-batch-size {6 if setup.vpp > 1 else 4}"
+
+    def rank(hook):
+        checks.configure(tmp_path, spares=1)
+        actor = trainer.actor(setup, tmp_path / str(hook), flags, hook)
+        actor.after_scoring = lambda: checks.move_routers(actor.model)
+        trainer.train(actor, training.samples(setup, count=12), rollout_id=2)
+        return actor.gradients
+
+    found, wanted = (ranks.run(setup.world, rank, hook, timeout=120) for hook in (True, False))
+    for gradients, stock in zip(found, wanted, strict=True):
+        training.assert_close(gradients, stock)
+    steps = ext.read_statistics(tmp_path / "statistics").steps
+    assert steps == ((4, 5) if setup.vpp > 1 else (6, 7, 8))
+    metrics = logged(tmp_path / "True", steps[-1])
+    assert metrics["moe/agreement"] < 0.2 and metrics["moe/fallback_fraction"] == 0
+
+
+def test_without_replay_it_only_counts(tmp_path, capfd):
+    samples = training.samples(Setup())
+
+    def rank(hook):
+        checks.configure(tmp_path)
+        actor = trainer.actor(Setup(), tmp_path, "", hook)
+        trainer.train(actor, samples)
+        return actor.gradients
+
+    [found], [wanted] = (ranks.run(1, rank, hook, timeout=120) for hook in (True, False))
+    training.assert_close(found, wanted, tolerance=0)
+    counts = ext.read_statistics(tmp_path / "statistics").counts
+    assert counts.sum(2).tolist() == [[2 * sum(len(sample.tokens) for sample in samples)] * 3]
+    assert "replays nothing" in capfd.readouterr().err
+
+
+def test_the_critic_is_left_alone(tmp_path, capfd):
+    def value_head(chunk):
+        chunk.output_layer.register_forward_hook(lambda _, __, out: (out[0][..., :1], None))
+
+    def rank():
+        checks.configure(tmp_path)
+        flags = f"{R3} --advantage-estimator ppo --kl-coef 0"
+        critic = trainer.actor(Setup(change=value_head), tmp_path, flags, role="critic")
+        trainer.train(critic, training.samples(Setup()))
+        assert any(gradient.any() for gradient in critic.gradients.values())
+
+    ranks.run(1, rank, timeout=120)
+    assert checks.ACTIVE not in capfd.readouterr().err and not (tmp_path / "statistics").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"), [(R3, R3), (f"{R2} --use-rollout-logprobs", "--use-rollout-logprobs")]
+)
+def test_missing_routes_name_the_flag(flags, named, tmp_path):
+    def rank():
+        actor = trainer.actor(Setup(), tmp_path, flags)
+        samples = [training.Sample(sample.tokens, None) for sample in training.samples(Setup())]
+        with pytest.raises(ext.MoeExtError, match=named):
+            trainer.train(actor, samples)
+
+    ranks.run(1, rank, timeout=120)
+
+
+@pytest.mark.skipif(trainer.NAME != "slime", reason="only slime has this")
+def test_a_top_k_of_slimes_own_is_named(tmp_path, monkeypatch):
+    for name in ("deterministic_mode", "moe_enable_deepep"):
+        monkeypatch.setitem(trainer.OVERRIDES, name, True)
+
+    def rank():
+        with pytest.raises(ext.MoeExtError, match="--megatron-deepgemm-moe-forward-layers"):
+            trainer.actor(Setup(), tmp_path, f"{R3} --megatron-deepgemm-moe-forward-layers 1")
+
+    ranks.run(1, rank, timeout=120)
