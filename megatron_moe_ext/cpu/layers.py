@@ -1,26 +1,32 @@
-"""What Megatron's local layers lack without Transformer Engine: SP norms, CP and packed attention.
+"""What Megatron's local layers lack without Transformer Engine.
 
-Plain torch, so it also serves a GPU that has no Transformer Engine. Attention builds its whole
-mask: it is for correctness, not for long sequences.
+That is norms under SP, and attention that is packed, under CP or multi-latent. It is plain torch,
+so it also serves a GPU that has no Transformer Engine. Attention builds its whole mask: it is for
+correctness, not for long sequences.
 
-Shapes: s local tokens, b batch, h query heads, g key groups, d head size.
+Shapes: s local tokens, b batch, h query heads, g key groups, d head size, c channels.
 """
 
 import copy
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.extensions.transformer_engine import HAVE_TE, TENorm
 from megatron.core.models import backends
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import TransformerConfig, multi_token_prediction
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import (
+    TransformerConfig,
+    multi_latent_attention,
+    multi_token_prediction,
+)
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Shard, cp_positions
@@ -47,10 +53,17 @@ def _init_attention(
     self: DotProductAttention,
     config: TransformerConfig,
     *args: Any,
+    k_channels: int | None = None,
+    v_channels: int | None = None,
     **kwargs: Any,
 ) -> None:
-    init(self, _without(config, context_parallel_size=1), *args, **kwargs)
+    """Multi-latent attention gives its keys and its values a head size each."""
+    # Megatron takes the default softmax scale from kv_channels, and the output's width too.
+    plain = _without(config, context_parallel_size=1, kv_channels=k_channels or config.kv_channels)
+    init(self, plain, *args, **kwargs)
     self.config = config
+    if v_channels is not None:
+        self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
 
 
 def _attend(
@@ -63,7 +76,10 @@ def _attend(
     packed_seq_params: PackedSeqParams | None = None,
     **kwargs: Any,
 ) -> torch.Tensor:
-    """Causal attention. Query `[s, b, h, d]`, key and value `[s, b, g, d]`; no b when packed."""
+    """Causal attention, `[s, b, h * d]`. Query `[s, b, h, d]`, key and value `[s, b, g, d]`.
+
+    None of them has b when packed.
+    """
     packed, cp_size = packed_seq_params, self.config.context_parallel_size
     if packed is None and cp_size == 1:
         return attend(self, query, key, value, *args, **kwargs)
@@ -101,7 +117,28 @@ def _attend(
         scale=self.softmax_scale,
         enable_gqa=True,
     )
-    return context.permute(2, 0, 1, 3).flatten(2)
+    return context.permute(2, 0, 1, 3).flatten(2 if packed is None else 1)
+
+
+def _init_latent_attention(
+    init: Callable[..., None], self: MLASelfAttention, *args: Any, **kwargs: Any
+) -> None:
+    init(self, *args, **kwargs)
+    down = getattr(self, "linear_kv_down_proj", None)
+    if isinstance(down, ColumnParallelLinear) and down.sequence_parallel:
+        down.register_forward_hook(_split_by_tokens)
+
+
+def _split_by_tokens(
+    down: ColumnParallelLinear, inputs: object, output: tuple[torch.Tensor, None]
+) -> tuple[torch.Tensor, None]:
+    """From `[s * tp, b, c / tp]` to `[s, b, c]`, which is what Transformer Engine's layer gives.
+
+    All heads share the rotary key. Given c / tp channels, Megatron does not sum its gradient over
+    TP, and so loses that of the other ranks' heads.
+    """
+    whole = tensor_parallel.gather_from_tensor_model_parallel_region(output[0], down.tp_group)
+    return tensor_parallel.scatter_to_sequence_parallel_region(whole, down.tp_group), output[1]
 
 
 @functools.cache
@@ -111,12 +148,13 @@ def complete_local_layers() -> None:
     overrides.wrap(norm, "__new__", _new_norm)
     overrides.wrap(DotProductAttention, "__init__", _init_attention)
     overrides.wrap(DotProductAttention, "forward", _attend)
+    overrides.wrap(MLASelfAttention, "__init__", _init_latent_attention)
     if HAVE_TE:
         return
     # Names that Megatron uses even where their import from Transformer Engine failed.
     vars(moe_utils).setdefault("te_general_gemm", None)
-    if hybrid := sys.modules.get("megatron.core.models.hybrid.hybrid_block"):
-        overrides.wrap(hybrid.TENorm, "__new__", lambda _, cls, *args, **kw: norm(*args, **kw))
+    vars(multi_latent_attention).update(HAVE_TE=False, QuantizedTensor=())  # for isinstance
+    overrides.wrap(TENorm, "__new__", lambda _, cls, *args, **kw: norm(*args, **kw))
     mtp = vars(multi_token_prediction)
     if "is_inference_column_parallel_linear" in mtp:
         mtp["is_inference_column_parallel_linear"] = lambda module: False
