@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore.unsupported import require_supported
+from megatron_moe_ext.mcore.unsupported import require_known_row_order, require_supported
 from megatron_moe_ext.routes.model_shape import ModelShape
 
 T = TypeVar("T")
@@ -23,8 +23,11 @@ T = TypeVar("T")
 # With these, the hidden states of padding reach a loss, a scale or a statistic.
 _SEE_PADDING = (
     "moe_z_loss_coeff moe_aux_loss_coeff mtp_num_layers qk_clip log_max_attention_logit "
-    "experimental_attention_variant is_hybrid_model fp8 fp4 quant_recipe"
+    "fp8 fp4 quant_recipe"
 )
+# These have no loss of their own, unlike sparse attention with its indexer.
+_PLAIN_VARIANTS = (None, "gated_delta_net", "gdn")
+_PLAIN_PATTERN = set("MG*+-E|")
 
 
 def language_models(model: nn.Module | Sequence[nn.Module]) -> list[GPTModel]:
@@ -70,6 +73,14 @@ def _alternates(decoder: TransformerBlock) -> bool:
     )
 
 
+def _is_nemotron(decoder: TransformerBlock) -> bool:
+    """Nemotron-H counts each letter of its pattern as a layer, even where they alternate.
+
+    The Mamba models that count pairs, Jamba and Granite, differ from it in having gated experts.
+    """
+    return "M" in getattr(decoder, "layer_type_list", ()) and not decoder.config.gated_linear_unit
+
+
 def gather_objects(item: T, group: dist.ProcessGroup) -> list[T]:
     items = [None] * group.size()
     dist.all_gather_object(items, item, group=group)
@@ -91,7 +102,7 @@ class Topology:
     """What all ranks of one model agree on, and this rank's groups."""
 
     shape: ModelShape
-    # As an engine numbers the layers. `HybridModel` splits each transformer layer in two.
+    # As an engine numbers the layers. `HybridModel` may split each of them in two.
     engine_shape: ModelShape
     groups: ProcessGroupCollection
 
@@ -106,6 +117,7 @@ class Topology:
         )
         layers = [layer for owner in owners for layer in _inside(owner.decoder, BaseMoELayer)]
         split = all(_alternates(owner.decoder) for owner in owners)
+        split = split and not any(_is_nemotron(owner.decoder) for owner in owners)
         stages = gather_objects(([layer.layer_number - 1 for layer in layers], split), groups.pp)
         numbers = sorted(number for stage, _ in stages for number in stage)
         if not numbers:
@@ -199,6 +211,7 @@ class Chunk:
                     "megatron-moe-ext cannot run with a num_moe_experts or moe_router_topk that "
                     "differs between layers. Use one value."
                 )
+        require_known_row_order(decoder, [layer.position for layer in layers])
         masks = {getattr(part, "attn_mask_type", None) for part in decoder.modules()} - {None}
         return cls(owner, decoder, layers, configs, all("causal" in str(mask) for mask in masks))
 
@@ -206,4 +219,12 @@ class Chunk:
     def ignores_padding(self) -> bool:
         """Whether the experts of the padding behind a sequence can change only the expert bias."""
         names = _SEE_PADDING.split()
-        return self.causal and not any(getattr(c, n, None) for c in self.configs for n in names)
+        if not self.causal or any(getattr(c, n, None) for c in self.configs for n in names):
+            return False
+        if any(c.experimental_attention_variant not in _PLAIN_VARIANTS for c in self.configs):
+            return False
+        # The whole model's pattern, since a later stage gets this one's padding.
+        for name in ("hybrid_layer_pattern", "hybrid_override_pattern"):
+            if pattern := getattr(self.owner, name, None):
+                return set(pattern) <= _PLAIN_PATTERN
+        return not any(config.is_hybrid_model for config in self.configs)

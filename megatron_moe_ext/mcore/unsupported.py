@@ -1,8 +1,9 @@
 """Megatron settings under which the plugin would be wrong without an error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megatron_moe_ext.errors import MoeExtError
 
@@ -37,9 +38,6 @@ def _any_use(config: TransformerConfig) -> _Problems:
         yield "moe_expert_capacity_factor", "it drops routed tokens before they can be counted"
     if _graphs_cover_router(config):
         yield "cuda_graph_impl", "a graph that covers the router skips Python (attention's is fine)"
-    layouts = {getattr(config, f"{kind}_cp_layout", "zigzag") for kind in ("linear", "attention")}
-    if config.context_parallel_size > 1 and layouts not in ({"zigzag"}, {"contiguous"}):
-        yield "linear_cp_layout unlike attention_cp_layout", "it reorders tokens between layers"
     if config.num_moe_experts > 2**15:
         yield "num_moe_experts", "expert ids are kept in 16 bits"
 
@@ -88,6 +86,24 @@ def _balancing(config: TransformerConfig) -> _Problems:
 
 def _dumps(config: TransformerConfig) -> _Problems:
     yield from _on(config, {"overlap_moe_expert_parallel_comm": "it never calls a whole layer"})
+
+
+def require_known_row_order(decoder: TransformerBlock, positions: Iterable[int]) -> None:
+    """Under CP, the layers at these `positions` must get their tokens in `linear_cp_layout`.
+
+    A `HybridModel` sees to that: it reorders them for attention, and back for an MoE layer.
+    """
+    config = decoder.config
+    linear, attention = (
+        getattr(config, f"{kind}_cp_layout", "zigzag") for kind in ("linear", "attention")
+    )
+    by_layer = getattr(decoder, "layer_cp_layouts", None)
+    found = {attention} if by_layer is None else {by_layer[position] for position in positions}
+    if config.context_parallel_size > 1 and found - {linear}:
+        raise MoeExtError(
+            "megatron-moe-ext cannot run with linear_cp_layout unlike attention_cp_layout: this "
+            "model's routers may get their tokens in either order. Give both the same value."
+        )
 
 
 def require_supported(
