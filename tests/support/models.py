@@ -1,11 +1,12 @@
 """Small real Megatron models that are the same function in every layout."""
 
+import copy
 import math
 import re
 import zlib
 from dataclasses import dataclass, field
 
-from tests.support import ranks  # noqa: F401  Before Megatron.
+from tests.support import hybrids, ranks  # noqa: F401  Before Megatron.
 
 # isort: split
 import torch
@@ -18,13 +19,18 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_moe_ext.cpu.layers import complete_local_layers
 
 VERSION = tuple(map(int, __version__.split(".")[:2]))
 VOCABULARY = 64
+_CUT_BY_ROW = (
+    r"linear_(qkv|fc1|q_|kv_)|word_embeddings|output_layer|eh_proj"
+    r"|\.mixer\.|in_proj|conv1d|dt_bias|A_log"
+)
 _BASE = dict(
     num_layers=4,
     hidden_size=32,
@@ -65,7 +71,7 @@ class Setup:
     batching: str = "padded"
     batch_size: int = 2
     moe_rows_only: bool = False
-    hybrid: bool = False
+    hybrid: bool = False  # the GPT model again, with attention and feed-forward as two layers
     overlap: bool = False  # overlap_moe_expert_parallel_comm
     te: bool = False
     fused_accumulation: bool = False  # in Transformer Engine only: the output layer needs Apex
@@ -106,10 +112,13 @@ def build(setup):
     settings = setup.settings | sizes | {"sequence_parallel": setup.sp and setup.tp > 1}
     settings.setdefault("moe_grouped_gemm", setup.te)
     settings["transformer_impl"] = "transformer_engine" if setup.te else "local"
+    pattern = settings.pop("pattern", None)
     if setup.hybrid:
+        pattern = "".join("*E" if moe else "*-" for moe in settings["moe_layer_freq"])
         settings.update(num_layers=2 * settings["num_layers"], moe_layer_freq=1)
     positions = settings.pop("position_embedding_type", "rope")
-    config = TransformerConfig(**settings)
+    latent = settings.get("multi_latent_attention")
+    config = (MLATransformerConfig if latent else TransformerConfig)(**settings)
     config.overlap_moe_expert_parallel_comm = setup.overlap  # after its check for 16 bits
     chunks = []
     for stage in range(vpp) if vpp else [None]:
@@ -121,7 +130,9 @@ def build(setup):
             post_process=mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             vp_stage=stage,
         )
-        chunk = (_hybrid if setup.hybrid else _gpt)(setup, config, common)
+        chunk = (
+            hybrids.stack_model(pattern, config, common) if pattern else _gpt(setup, config, common)
+        )
         chunk.to(torch.cuda.current_device())
         for name, tensor in tensors(chunk, setup).items():
             tensor.data.copy_(my_part(name, _weight(name, tensor, setup), setup))
@@ -136,41 +147,16 @@ def build(setup):
 
 
 def _gpt(setup, config, common):
-    stage, mtp = common["vp_stage"], None
+    stage, mtp, plain = common["vp_stage"], None, copy.copy(config)
+    plain.experimental_attention_variant = None  # its own block spec needs Transformer Engine
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(
-        config, setup.te, normalization="RMSNorm", vp_stage=stage
+        plain, setup.te, normalization="RMSNorm", vp_stage=stage
     )
+    if config.linear_attention_freq:
+        hybrids.use_delta_nets(spec, config, get_transformer_layer_offset(config, stage))
     if config.mtp_num_layers:
         mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, setup.te, vp_stage=stage)
     return GPTModel(config, spec, mtp_block_spec=mtp, **common)
-
-
-def _hybrid(setup, config, common):
-    """The GPT model again, with attention and feed-forward as layers of their own."""
-    from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
-    from megatron.core.models.hybrid.hybrid_model import HybridModel
-    from megatron.core.transformer.spec_utils import ModuleSpec
-    from megatron.core.transformer.transformer_layer import (
-        TransformerLayer,
-        TransformerLayerSubmodules,
-    )
-
-    def layer(experts, *names):
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(experts, normalization="RMSNorm")
-        parts = {name: getattr(spec.submodules, name) for name in names}
-        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**parts))
-
-    feed_forward = ("pre_mlp_layernorm", "mlp", "mlp_bda")
-    stack = HybridStackSubmodules(
-        attention_layer=layer(None, "input_layernorm", "self_attention", "self_attn_bda"),
-        mlp_layer=layer(None, *feed_forward),
-        moe_layer=layer(config.num_moe_experts, *feed_forward),
-    )
-    pairs = ["*E" if moe else "*-" for moe in setup.settings["moe_layer_freq"]]
-    size = len(pairs) // setup.pp
-    pattern = "|".join("".join(pairs[i : i + size]) for i in range(0, len(pairs), size))
-    spec = ModuleSpec(HybridStack, submodules=stack)
-    return HybridModel(config, spec, hybrid_layer_pattern=pattern, **common)
 
 
 def tensors(chunk, setup):
@@ -198,9 +184,9 @@ def tensors(chunk, setup):
 
 def _split(name, setup):
     """The axis along which tensor parallelism cuts a tensor, the parts, and this rank's part."""
-    if re.search(r"linear_(proj|fc2)\.weight", name):
+    if re.search(r"(linear_proj|linear_fc2|out_proj)\.weight", name):
         axis = 1
-    elif re.search(r"linear_(qkv|fc1)|word_embeddings|output_layer|eh_proj", name):
+    elif re.search(_CUT_BY_ROW, name):
         axis = 0
     else:
         return 0, 1, 0
@@ -214,13 +200,19 @@ def _weight(name, part, setup):
     shape = list(part.shape)
     shape[axis] *= parts
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-    return noise / shape[1] ** 0.5 if len(shape) > 1 else noise / 10 + ("norm" in name)
+    if len(shape) == 1:
+        return noise / 10 + ("norm" in name or name.endswith(".D"))
+    return noise / math.prod(shape[1:]) ** 0.5
 
 
 def my_part(name, whole, setup):
     axis, parts, rank = _split(name, setup)
-    halves = whole.chunk(2) if "linear_fc1" in name else [whole]  # gate and up
-    return torch.cat([half.chunk(parts, axis)[rank] for half in halves])
+    sections = [whole]
+    if "linear_fc1" in name and setup.settings["gated_linear_unit"]:
+        sections = whole.chunk(2)  # gate and up
+    elif re.search("in_proj|conv1d", name):
+        sections = whole.split(hybrids.sections(name, setup.settings))
+    return torch.cat([section.chunk(parts, axis)[rank] for section in sections])
 
 
 def with_ddp(chunks, setup):

@@ -58,7 +58,8 @@ def _compute(setup):
         ids = torch.from_numpy(sample.tokens)[None]
         positions = torch.arange(ids.shape[1])[None]
         mask = (positions < ids.shape[1] - 1).float()
-        summed = (model(ids, positions, None, labels=ids.roll(-1), loss_mask=mask) * mask).sum()
+        extra = {"loss_mask": mask} if model.config.mtp_num_layers else {}
+        summed = (model(ids, positions, None, labels=ids.roll(-1), **extra) * mask).sum()
         summed.backward()
         loss, tokens = loss + summed.item(), tokens + ids.shape[1] - 1
     agreed, replayed, live = np.sum([(h.agreed, h.replayed, h.live) for h in hooks.values()], 0)
@@ -69,6 +70,22 @@ def _compute(setup):
         agreed / replayed,
         live / (live + replayed),
     )
+
+
+def own_routes(setup):
+    """On one rank: for each sample, the experts that its routers choose, sorted. [T, L, K]."""
+    [model] = models.build(models.Setup(model=setup.model, change=setup.change))
+    masks, routes = [], []
+    for n in setup.moe_layers:
+        router = model.decoder.layers[n].mlp.router
+        router.register_forward_hook(lambda _, __, output: masks.append(output[1]))
+    for sample in training.samples(setup):
+        ids = torch.from_numpy(sample.tokens)[None]
+        with torch.no_grad():
+            model(ids, torch.arange(ids.shape[1])[None], None)
+        routes.append(torch.stack(masks, 1).nonzero()[:, 2].view(ids.shape[1], len(masks), -1))
+        masks.clear()
+    return [item.numpy() for item in routes]
 
 
 _references = {}
@@ -92,7 +109,8 @@ def assert_equal(wanted, loss, model, setup, tolerance=1e-5):
     training.assert_close(found, parts, tolerance)
 
 
-def _replay(setup, wanted, spares):
+def assert_replays(setup, wanted, spares):
+    """In a rank. Returns the metrics."""
     ext.apply_patches({"balance_for": "tokens"})
     model = models.with_ddp(models.build(setup), setup)
     moe = ext.attach(model, spare_experts_per_rank=spares)
@@ -114,6 +132,6 @@ def _replay(setup, wanted, spares):
 
 def check_replay(setup, spares=0, gpu=False):
     """Loss, gradients, counts and metrics against the reference. Returns the metrics."""
-    metrics = ranks.run(setup.world, _replay, setup, reference(setup), spares, gpu=gpu)
+    metrics = ranks.run(setup.world, assert_replays, setup, reference(setup), spares, gpu=gpu)
     assert all(item == metrics[0] for item in metrics)
     return metrics[0]

@@ -67,6 +67,22 @@ def _slot(sample, size, offset, setup):
     return np.hstack([parts[rank], parts[-1 - rank]])
 
 
+def _both_cp_layouts(bounds, setup):
+    """What a `HybridModel` needs to turn a packed row from contiguous to zigzag and back."""
+    from megatron.core.context_parallel.utils import get_batches_on_this_cp_rank
+
+    return get_batches_on_this_cp_rank(
+        {"cu_seqlens": bounds[None], "max_seqlen": bounds.diff().max()},
+        boundary_layout="contiguous",
+        additional_layouts=["zigzag"],
+        dynamic_cp=False,
+        cp_group=mpu.get_context_parallel_group(),
+        sequence_parallel=setup.tp > 1,
+        tp_group=mpu.get_tensor_model_parallel_group(),
+        tp_cp_group=mpu.get_tensor_and_context_parallel_group(),
+    )
+
+
 def micro_batch(group, setup):
     """`batching` is padded, packed (with a fake tail sequence), or reversed (by token_index)."""
     device, lengths = torch.cuda.current_device(), [len(sample.tokens) for sample in group]
@@ -90,6 +106,8 @@ def micro_batch(group, setup):
         inputs["packed_seq_params"] = PackedSeqParams(
             "thd", bounds, bounds, bounds, bounds, max(sizes), max(sizes)
         )
+        if setup.run.get("linear_cp_layout") != setup.run.get("attention_cp_layout"):
+            inputs["cp_batch"] = _both_cp_layouts(bounds, setup)
     rows = setup.moe_layers if setup.moe_rows_only else slice(None)
     routes = [Routes(sample.ids[:, rows], num_tokens=len(sample.tokens)) for sample in group]
     extra = {"token_index": index} if setup.batching == "reversed" else {}
