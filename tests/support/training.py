@@ -103,8 +103,11 @@ def micro_batch(group, setup):
         inputs["loss_mask"] = mask.float()
     if setup.batching == "packed":
         bounds = torch.tensor([0, *sizes], device=device).cumsum(0).int()
+        # Without it, these releases carry Mamba's state from one sequence into the next.
+        needs_total = "pattern" in setup.model and (0, 17) <= models.VERSION < (0, 20)
+        total = {"total_tokens": sum(sizes)} if needs_total else {}
         inputs["packed_seq_params"] = PackedSeqParams(
-            "thd", bounds, bounds, bounds, bounds, max(sizes), max(sizes)
+            "thd", bounds, bounds, bounds, bounds, max(sizes), max(sizes), **total
         )
         if setup.run.get("linear_cp_layout") != setup.run.get("attention_cp_layout"):
             inputs["cp_batch"] = _both_cp_layouts(bounds, setup)
