@@ -99,7 +99,14 @@ def require_known_row_order(decoder: TransformerBlock, positions: Iterable[int])
     )
     by_layer = getattr(decoder, "layer_cp_layouts", None)
     found = {attention} if by_layer is None else {by_layer[position] for position in positions}
-    if config.context_parallel_size > 1 and found - {linear}:
+    if config.context_parallel_size == 1:
+        return
+    if linear == "contiguous" and "G" in getattr(decoder, "layer_type_list", ()):
+        raise MoeExtError(
+            "megatron-moe-ext cannot run with linear_cp_layout=contiguous: Megatron's gated delta "
+            "net takes its tokens to be in zigzag order, and computes a wrong result. Use zigzag."
+        )
+    if found - {linear}:
         raise MoeExtError(
             "megatron-moe-ext cannot run with linear_cp_layout unlike attention_cp_layout: this "
             "model's routers may get their tokens in either order. Give both the same value."

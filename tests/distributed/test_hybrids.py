@@ -185,12 +185,17 @@ def test_padding_is_spread_unless_a_layer_may_have_a_loss_of_its_own():
 
 
 @since(0, 21)
-def test_a_gpt_model_with_two_cp_layouts_is_unsupported():
-    """It ignores linear_cp_layout, so its rows are not where the config says."""
-
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        pytest.param({}, "linear_cp_layout unlike attention_cp_layout", id="gpt"),
+        pytest.param(DELTA_NET | stack("GE*E"), "gated delta net", id="delta-net"),
+    ],
+)
+def test_layers_that_ignore_linear_cp_layout_are_unsupported(model, message):
     def rank():
         ext.apply_patches()
-        with pytest.raises(ext.MoeExtError, match="linear_cp_layout unlike attention_cp_layout"):
-            ext.attach(models.build(Setup(cp=2, run=MIXED_CP)))
+        with pytest.raises(ext.MoeExtError, match=message):
+            ext.attach(models.build(Setup(cp=2, model=model, run=MIXED_CP)))
 
     ranks.run(2, rank)
