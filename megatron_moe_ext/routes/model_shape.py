@@ -1,8 +1,9 @@
 """The routing dimensions of a model, and the check of routes against them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +12,86 @@ import numpy as np
 from megatron_moe_ext.checks import whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike, read_json
+from megatron_moe_ext.routes import families
+from megatron_moe_ext.routes.model_config import ModelConfig
 from megatron_moe_ext.routes.payload import MAX_LAYERS
 from megatron_moe_ext.routes.routes import Routes, max_id
 
-# Model types by the rule that places their MoE layers. An unknown type is unsupported, since a rule
-# that we do not know would shift every layer's routes.
-_ALL_LAYERS = (
-    "mixtral", "granitemoe", "granitemoeshared", "granitemoehybrid", "olmoe", "phimoe", "gpt_oss",
-    "minimax", "minimax_m2", "qwen3_5_moe", "qwen3_5_moe_text",
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_TOPK = (
+    "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k",
+    "moe_k",
 )  # fmt: skip
-_SPARSE_STEP = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
-_DENSE_FIRST = (
-    "deepseek", "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe",
-    "glm4_moe_lite", "glm4v_moe_text", "glm_moe_dsa", "dots1", "mistral4",
-)  # fmt: skip
+STATE_SHAPE = (
+    "state the shape: model=ModelShape(num_layers, moe_layers, num_experts, topk) in Python, or "
+    "--model-layers, --moe-layers, --experts and --topk to moe-ext check."
+)
+_CONFIG_REMEDY = f"Pass a MoE model's folder or its whole config.json, or {STATE_SHAPE}"
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """`moe_layers` holds the decoder layers that have a router, counted from 0."""
+    """The sizes of a model's routes. Layers are counted from 0.
+
+    Attributes:
+        moe_layers: The decoder layers that have a router.
+        num_experts: The ids that a router can choose, LongCat's identity experts included.
+        hash_layers: The MoE layers that route by token id, which an engine need not capture.
+    """
 
     num_layers: int
     moe_layers: tuple[int, ...]
     num_experts: int
     topk: int
+    hash_layers: tuple[int, ...] = ()
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelShape":
         """From the content of a Hugging Face `config.json`."""
-        if not isinstance(config, Mapping):
-            raise MoeExtError("the config is not a JSON object. Pass a Hugging Face config.json.")
-        for key in ("thinker_config", "text_config"):
-            if isinstance(config.get(key), Mapping):
-                config = {"model_type": config.get("model_type"), **config[key]}
-        num_experts = _setting(config, "num_experts", "num_local_experts", "n_routed_experts")
-        topk = _setting(config, "num_experts_per_tok")
-        num_layers = _setting(config, "num_hidden_layers")
-        if num_layers > MAX_LAYERS or topk > num_experts:
-            raise MoeExtError(
-                f"the config has {num_layers} layers and top-{topk} of {num_experts} experts. "
-                f"Pass a model of at most {MAX_LAYERS} layers whose top-k fits its experts."
-            )
-        moe_layers = _moe_layers(config, num_layers)
-        if not moe_layers:
-            raise MoeExtError("the config makes every layer dense. Pass a MoE model.")
-        return cls(num_layers, tuple(moe_layers), num_experts, topk)
+        try:
+            if not isinstance(config, Mapping):
+                raise MoeExtError("the config is not a JSON object.")
+            values = ModelConfig(config)
+            experts = values.number(*_EXPERTS)
+            experts += values.number("zero_expert_num", default=0, least=0)
+            topk = values.number(*_TOPK)
+            layers = range(_layer_count(families.count_layers(values)))
+            moe, hashed = families.moe_layers(values, layers), families.hash_layers(values, layers)
+            if not moe:
+                raise MoeExtError("the config makes every layer dense.")
+            return _checked(cls(len(layers), moe, experts, topk, hashed))
+        except MoeExtError as error:
+            raise MoeExtError(f"{error} {_CONFIG_REMEDY}") from None
+
+
+def _layer_count(value: object) -> int:
+    count = whole_number("num_layers", value)
+    if count > MAX_LAYERS:
+        raise MoeExtError(f"it has {count!s:.20} layers. Give at most {MAX_LAYERS} layers.")
+    return count
+
+
+def _among(name: str, given: object, allowed: Iterable[int], what: str) -> tuple[int, ...]:
+    """`given` in rising order, if it names members of `allowed`, each once."""
+    if isinstance(given, Iterable):
+        listed = [whole_number(f"one of {name}", n, 0) for n in islice(given, MAX_LAYERS + 1)]
+        if len(set(listed).intersection(allowed)) == len(listed):
+            return tuple(sorted(listed))
+    raise MoeExtError(f"{name} is {given!r:.60}. List {what}, counted from 0 and each once.")
+
+
+def _checked(shape: ModelShape) -> ModelShape:
+    """The same shape in plain tuples and integers, since a user may have stated it."""
+    count = _layer_count(shape.num_layers)
+    moe = _among("moe_layers", shape.moe_layers, range(count), f"layers below {count}")
+    hashed = _among("hash_layers", shape.hash_layers, moe, "MoE layers")
+    experts, topk = whole_number("num_experts", shape.num_experts), whole_number("topk", shape.topk)
+    if not moe or topk > experts:
+        raise MoeExtError(
+            f"it has {len(moe)} MoE layers and top-{topk!s:.20} of {experts!s:.20} experts. Give "
+            "at least one MoE layer, and a top-k that fits the experts."
+        )
+    return ModelShape(count, moe, experts, topk, hashed)
 
 
 def layer_columns(shape: ModelShape, routes: Routes, name: str) -> tuple[int, ...]:
@@ -101,7 +137,8 @@ Model = ModelShape | Mapping[str, Any] | PathLike
 def as_shape(model: Model) -> ModelShape:
     """From a shape, a config's content, a `config.json` or the folder that holds one."""
     if isinstance(model, ModelShape):
-        return model
+        with naming("the model's shape"):
+            return _checked(model)
     if isinstance(model, Mapping):
         return ModelShape.from_hf(model)
     if not isinstance(model, str | os.PathLike):
@@ -109,46 +146,9 @@ def as_shape(model: Model) -> ModelShape:
             f"The model is a {type(model).__name__}. Pass its folder, or its config as a dict."
         )
     path = Path(model) / "config.json" if Path(model).is_dir() else model
-    config = read_json(path)
+    try:
+        config = read_json(path)
+    except MoeExtError as error:
+        raise MoeExtError(f"{error} {_CONFIG_REMEDY}") from None
     with naming(path):
         return ModelShape.from_hf(config)
-
-
-def _setting(config: Mapping[str, object], *keys: str, default: int = 0, least: int = 1) -> int:
-    """One whole number, which model families spell in different ways."""
-    given = [key for key in keys if config.get(key) is not None]
-    if not given and not default:
-        raise MoeExtError(f"the config has no {' or '.join(keys)}. Pass a MoE model's config.json.")
-    values = [whole_number(f"the config's {key}", config[key], least) for key in given]
-    if len(set(values)) > 1:
-        raise MoeExtError(f"the config gives {values} for {' and '.join(given)}. Set one number.")
-    return values[0] if values else default
-
-
-def _moe_layers(config: Mapping[str, Any], num_layers: int) -> list[int]:
-    family, kinds = config.get("model_type"), config.get("mlp_layer_types")
-    layers = range(num_layers)
-    if kinds is not None:
-        known = ("dense", "sparse", "moe", "hash_moe")
-        if not isinstance(kinds, list) or sum(k in known for k in kinds[:num_layers]) < num_layers:
-            raise MoeExtError(
-                f"the config's mlp_layer_types is {kinds!r:.60}. "
-                f"List one of {', '.join(known)} for each of the {num_layers} layers."
-            )
-        return [n for n in layers if kinds[n] != "dense"]
-    if family in _ALL_LAYERS:
-        return list(layers)
-    if family in _SPARSE_STEP:
-        step = _setting(config, "decoder_sparse_step", default=1)
-        dense = config.get("mlp_only_layers") or []
-        if not isinstance(dense, list | tuple) or any(type(n) is not int for n in dense):
-            raise MoeExtError(f"the config's mlp_only_layers is {dense!r:.60}. List layer numbers.")
-        return [n for n in layers if (n + 1) % step == 0 and n not in dense]
-    if family in _DENSE_FIRST:
-        first = _setting(config, "first_k_dense_replace", least=0)
-        step = _setting(config, "moe_layer_freq", default=1)
-        return [n for n in layers[first:] if n % step == 0]
-    raise MoeExtError(
-        f"it is not known which layers of model type {family!r:.40} are MoE. Add mlp_layer_types "
-        'to the config: a list with "dense" or "sparse" for each layer.'
-    )
