@@ -1,28 +1,43 @@
 """`moe-ext check`."""
 
+import re
 from typing import Any
 
 import click
 
 from megatron_moe_ext.cli.output import json_option, note, print_json, say
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.model_shape import as_shape
+from megatron_moe_ext.routes.model_shape import ModelShape, as_shape
 from megatron_moe_ext.routes.preflight import check_file, read_request
+from megatron_moe_ext.routes.records import find_files
+
+_LAYERS = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?")
 
 
 @click.command("check")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--model", metavar="DIR", help="A checkpoint folder, or just its config.json.")
+@click.option("--model-layers", type=int, metavar="N", help="In place of --model: all its layers.")
+@click.option(
+    "--moe-layers", metavar="LIST", help="Its MoE layers, as 1,3 or 3-61; STOP is not included."
+)
+@click.option("--experts", type=int, metavar="N", help="Its routed experts in each layer.")
+@click.option("--topk", type=int, metavar="N", help="Its routed experts for each token.")
+@click.option("--hash-layers", metavar="LIST", help="Its MoE layers that route by token id.")
 @click.option("--request", metavar="FILE", help="The request, for its prompt and start offset.")
 @click.option("--start", type=int, help="The request's start offset, which no reply echoes.")
 @json_option
 def command(
-    files: tuple[str, ...], model: str | None, request: str | None, start: int | None, as_json: bool
+    files: tuple[str, ...], request: str | None, start: int | None, as_json: bool, **model: Any
 ) -> None:
-    """Check files of rollouts, without Megatron or weights."""
+    """Check files of rollouts, without Megatron or weights.
+
+    Each FILE may also be a folder or a quoted glob pattern.
+    """
+    files = tuple(file for name in files for file in _expanded(name))
     if request is not None and (len(files) > 1 or start is not None):
         raise MoeExtError("--request describes one reply. Pass it with one file and no --start.")
-    shape = None if model is None else as_shape(model)
+    shape = _shape(**model)
     prompts, start = (None, start) if request is None else read_request(request)
     reports: list[dict[str, Any]] = []
     status = 0
@@ -41,6 +56,40 @@ def command(
     if as_json:
         print_json({"ok": status == 0, "files": reports})
     raise SystemExit(status)
+
+
+def _expanded(name: str) -> list[str]:
+    try:
+        return find_files(name)
+    except MoeExtError:
+        return [name]  # to get its error among the other files' reports
+
+
+def _shape(model: str | None, hash_layers: str | None, **sizes: Any) -> ModelShape | None:
+    absent = [f"--{name.replace('_', '-')}" for name, value in sizes.items() if value is None]
+    if len(absent) == len(sizes) and hash_layers is None:
+        return None if model is None else as_shape(model)
+    if model is not None:
+        raise MoeExtError("--model and the flags that state a shape exclude each other. Pass one.")
+    if absent:
+        raise MoeExtError(f"The model's shape is incomplete. Add {' and '.join(absent)}.")
+    moe = _layer_list("--moe-layers", sizes["moe_layers"])
+    hashed = _layer_list("--hash-layers", hash_layers) if hash_layers else ()
+    return as_shape(ModelShape(sizes["model_layers"], moe, sizes["experts"], sizes["topk"], hashed))
+
+
+def _layer_list(flag: str, text: str) -> tuple[int, ...]:
+    layers: list[int] = []
+    for part in text.split(","):
+        match = _LAYERS.fullmatch(part.strip())
+        span = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else None
+        if not span:
+            raise MoeExtError(
+                f"{flag} is {text!r:.60}. Give layer numbers from 0 and ranges that leave out "
+                "their end, such as 1,3,5-8 for the layers 1, 3, 5, 6 and 7."
+            )
+        layers += span
+    return tuple(layers)
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -41,7 +41,13 @@ def _size_options(command: Any) -> Any:
 
 @click.command("replay", cls=_Command)
 @click.option("--model", required=True, metavar="DIR", help="A Hugging Face checkpoint folder.")
-@click.option("--rollouts", required=True, multiple=True, metavar="FILE...", help="With logprobs.")
+@click.option(
+    "--rollouts",
+    required=True,
+    multiple=True,
+    metavar="FILE...",
+    help="Files, folders or glob patterns of rollouts with logprobs.",
+)
 @_size_options
 @click.option("--packed", is_flag=True, help="Pack each micro-batch instead of padding it.")
 @click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", show_default=True)

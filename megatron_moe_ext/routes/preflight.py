@@ -23,6 +23,7 @@ _CELL_FAULTS = {
     "out_of_range": "hold an id beyond the model's experts, first in {}. If the engine ran EPLB, "
     "these are physical slots: read the file with its placement.",
 }
+_NOT_CAPTURED = "Run the engine with a MoE kernel that captures routes, such as Triton's."
 
 
 def read_request(path: PathLike) -> tuple[Any, Any]:
@@ -119,7 +120,7 @@ def _layer_axis(
 ) -> tuple[str, list[int], list[str]]:
     """The layer convention, the rows that should hold routes, and what is wrong with the axes."""
     width, used = len(written), np.flatnonzero(written).tolist()
-    faults = [] if used else ["No layer has a route: the engine's MoE kernel captures none."]
+    faults = [] if used else [f"No layer has a route. {_NOT_CAPTURED}"]
     if shape is None:
         if not used:
             return "unknown", used, faults
@@ -138,12 +139,15 @@ def _layer_axis(
     if is_moe_first(shape, written):
         return "MoE first", list(range(len(moe))), [*faults, f"In this file {MOE_FIRST}"]
     if width != shape.num_layers:
-        return "MoE layers only", list(range(width)), faults
+        rows = [row for row in range(width) if written[row] or moe[row] not in shape.hash_layers]
+        return "MoE layers only", rows, faults
+    # SGLang captures no hash layer, and loses nothing by it: the token decides their routes.
+    moe = [layer for layer in moe if written[layer] or layer not in shape.hash_layers]
     if dense := sorted(set(used) - set(moe)):
         faults.append(
             f"Layer {dense[0]} is dense in the model but has routes. The layer axis is shifted, "
-            "or the model is another one."
+            "or the model is another one. Pass the routes unchanged, with the engine's model."
         )
     if topk == 1 and (empty := sorted(set(moe) - set(used))) and used:
-        faults.append(f"MoE layer {empty[0]} holds only expert 0: the engine may not capture it.")
+        faults.append(f"MoE layer {empty[0]} holds only expert 0. {_NOT_CAPTURED}")
     return "all layers", moe, faults

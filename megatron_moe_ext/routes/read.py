@@ -14,10 +14,25 @@ from numpy.typing import ArrayLike
 from megatron_moe_ext.checks import whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
 from megatron_moe_ext.files import PathLike
-from megatron_moe_ext.routes.model_shape import Model, as_shape, is_moe_first, layer_columns
-from megatron_moe_ext.routes.payload import decode, decode_raw, is_raw, untag
+from megatron_moe_ext.routes.model_shape import (
+    STATE_SHAPE,
+    Model,
+    as_shape,
+    is_moe_first,
+    layer_columns,
+)
+from megatron_moe_ext.routes.payload import (
+    decode,
+    decode_raw,
+    from_base64,
+    is_nemo,
+    is_raw,
+    stated_start,
+    untag,
+    without_filler,
+)
 from megatron_moe_ext.routes.physical import to_logical
-from megatron_moe_ext.routes.records import read_records
+from megatron_moe_ext.routes.records import find_files, read_records
 from megatron_moe_ext.routes.replies import Sample, first, samples
 from megatron_moe_ext.routes.rollout import Rollout, as_tokens
 from megatron_moe_ext.routes.routes import Routes, written_layers
@@ -44,6 +59,7 @@ def read_rollouts(
     """Yield the rollouts of a file of engine replies, rollout records or saved rollouts.
 
     Args:
+        path: A file, a folder or a glob pattern.
         model: A checkpoint folder, its config or a `ModelShape`. The routes are checked against
             it. SGLang's need it, as they carry no shape.
         prompt_token_ids: For replies without the prompt: one reply's prompt, or a list with a
@@ -89,6 +105,21 @@ class Reader:
         self._prompts: Any = prompts if several else None
 
     def read(self, path: PathLike) -> Iterator[Rollout]:
+        files = find_files(path)
+        if len(files) > 1 and (self._prompt is not None or self._prompts is not None):
+            raise MoeExtError(
+                f"{path}: names {len(files)} files. Read them one by one, each with its prompts."
+            )
+        for file in files:
+            rollouts = self._read_file(file)
+            if (head := next(rollouts, None)) is None:
+                raise MoeExtError(
+                    f"{file}: holds no rollouts. Pass a file of the engine's replies."
+                )
+            yield head
+            yield from rollouts
+
+    def _read_file(self, path: PathLike) -> Iterator[Rollout]:
         if is_store(path):
             if any(given is not None for given in (self._start, self._prompt, self._prompts)):
                 raise MoeExtError(f"{path}: saved rollouts are whole. Pass no prompt or start.")
@@ -96,8 +127,6 @@ class Reader:
             yield from read_store(path)
         else:
             yield from self.parse(read_records(path))
-        if not self.formats:
-            raise MoeExtError(f"{path}: holds no rollouts. Pass a file of the engine's replies.")
 
     def parse(self, records: Iterable[tuple[str, object]]) -> Iterator[Rollout]:
         count = 0
@@ -150,6 +179,8 @@ class Reader:
                 routes = self._split_routes(sample, len(prompt), len(generated), start)
             else:
                 ids = self._ids(sample, len(generated))
+                if sample.filled or is_nemo(sample.routes):
+                    ids = without_filler(ids, len(tokens))
                 # A start offset of P would seem to fix this row count, and misplace every row.
                 doubled = np.array_equal(generated[: len(prompt)], prompt) and len(prompt) > 1
                 if doubled and len(ids) == len(generated) - 1 and not start:
@@ -180,7 +211,8 @@ class Reader:
         return prompt
 
     def _start_of(self, sample: Sample, prompt_length: int) -> int:
-        given = [start for start in (sample.start, self._start) if start is not None]
+        stated = (stated_start(sample.routes), sample.start, self._start)
+        given = [start for start in stated if start is not None]
         for start in given:
             if whole_number("the start offset", start, -1) > prompt_length:
                 raise MoeExtError(
@@ -189,7 +221,8 @@ class Reader:
                 )
         starts = {prompt_length - 1 if start == -1 else int(start) for start in given}
         if len(starts) > 1:
-            raise MoeExtError(f"its start offset is {given[0]}, not {given[1]}. Pass no other.")
+            other = next(start for start in given if start != given[0])
+            raise MoeExtError(f"its start offset is {given[0]}, not {other}. Pass no other.")
         return starts.pop() if starts else 0
 
     def _ids(self, sample: Sample, generated: int) -> np.ndarray:
@@ -200,9 +233,12 @@ class Reader:
         if not flat or sample.format.startswith(("vLLM", "Megatron")):
             return decode(payload)
         if self.shape is None:
+            if is_raw(payload):
+                from_base64(payload)  # no model would help with other text
             raise MoeExtError(
                 "routed_experts is not vLLM's base64 of a .npy file. If it is SGLang's, which has "
-                "no shape, pass the model: model= in Python, --model on the command line."
+                "no shape, pass the model: model= in Python, --model on the command line. Or "
+                f"{STATE_SHAPE}"
             )
         return decode_raw(payload, self.shape.num_layers, self.shape.topk)
 

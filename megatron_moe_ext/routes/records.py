@@ -1,6 +1,8 @@
-"""JSON values from a file, one at a time: JSON Lines, an array, or server-sent events."""
+"""JSON values from files, one at a time: JSON Lines, an array, or server-sent events."""
 
+import glob
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import TextIO
@@ -11,29 +13,63 @@ from megatron_moe_ext.files import PathLike, open_text, unique_keys
 END_OF_STREAM = "[DONE]"
 MAX_RECORD_CHARS = 2**34  # a million tokens x 128 layers x top-16 from SGLang is two thirds of it
 
+_FORMATS = (
+    "The formats that are read are JSON Lines, a JSON array and an event stream, each plain or "
+    "gzipped, and the safetensors of save_rollouts. Unpack zstd, xz, bzip2, zip and tar first. "
+    "Load parquet, .pt and .npz in Python, and give the records to parse_rollouts. To leave out a "
+    "folder's other files, pass a pattern such as 'run/*.jsonl'."
+)
 _BLOCK = 2**18
 _BLANK = re.compile(r"[\s\ufeff]*")  # joined files may each bring a byte order mark
 _EVENT = re.compile(r"[\s\ufeff]*(data|event|id|retry|):")
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
+def find_files(path: PathLike) -> list[str]:
+    """The file itself, or those below a folder or matching a pattern, but for hidden ones."""
+    name = os.fspath(path)
+    if os.path.isdir(name):
+        pattern = os.path.join(glob.escape(name), "**")
+    elif os.path.exists(name):
+        return [name]
+    else:
+        pattern = os.path.expanduser(name)
+    files = [file for file in glob.iglob(pattern, recursive=True) if not os.path.isdir(file)]
+    if not files:
+        raise MoeExtError(
+            f"{name}: cannot be read (no file is there). Pass a file of rollouts, a folder of "
+            "them, or a pattern that matches files, such as 'run/**/*.jsonl'."
+        )
+    # Numbers count by value, so that step_2 comes before step_10.
+    files.sort(key=lambda file: (re.sub(r"\d+", lambda n: n[0].zfill(32), file), file))
+    # A link such as `latest` must not make a step count twice.
+    return list({os.path.realpath(file): file for file in files}.values())
+
+
 def read_records(path: PathLike) -> Iterator[tuple[str, object]]:
     """Yield each record after a name for it. Holds about one record in memory."""
     with open_text(path) as text:
-        head = text.read(_BLOCK)
-        if _EVENT.match(head):
-            scanner = _Scanner(path, "", _event_reader(head, text))
-        else:
-            scanner = _Scanner(path, head, text.read)
-        while scanner.peek():
-            if not scanner.take("["):
+        try:
+            yield from _scan(path, text)
+        except UnicodeError:
+            raise MoeExtError(f"{path}: not text in UTF-8 or UTF-16. {_FORMATS}") from None
+
+
+def _scan(path: PathLike, text: TextIO) -> Iterator[tuple[str, object]]:
+    head = text.read(_BLOCK)
+    if _EVENT.match(head):
+        scanner = _Scanner(path, "", _event_reader(head, text))
+    else:
+        scanner = _Scanner(path, head, text.read)
+    while scanner.peek():
+        if not scanner.take("["):
+            yield scanner.record()
+        elif not scanner.take("]"):
+            yield scanner.record()
+            while scanner.take(","):
                 yield scanner.record()
-            elif not scanner.take("]"):
-                yield scanner.record()
-                while scanner.take(","):
-                    yield scanner.record()
-                if not scanner.take("]"):
-                    raise scanner.fault("the array needs ',' or ']' here")
+            if not scanner.take("]"):
+                raise scanner.fault("the array needs ',' or ']' here")
 
 
 def _event_reader(head: str, text: TextIO) -> Callable[[int], str]:
@@ -115,7 +151,8 @@ class _Scanner:
         return f"{self._path} record {self._count + 1} (line {self._line})"
 
     def fault(self, cause: str) -> MoeExtError:
+        # A file that fails at once may be of another format, or a stranger in a folder.
+        formats = f" {_FORMATS}" * (self._count == 0)
         return MoeExtError(
-            f"{self._name()}: not valid JSON ({cause}). Save the engine's replies whole, as JSON "
-            "Lines, a JSON array or an event stream."
+            f"{self._name()}: not valid JSON ({cause}). Save the engine's replies whole.{formats}"
         )

@@ -4,7 +4,7 @@ Replies are dicts, or objects with the same attributes, so no engine has to be i
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class Sample:
     prompt_routes: Any = None  # vLLM 0.21 only
     start: Any = None
     reward: Any = None
+    filled: bool = False  # NeMo-RL gives the last token a made-up row
 
 
 def get(holder: object, *keys: str) -> Any:
@@ -104,12 +105,13 @@ def _record(record: object) -> Sample:
     return Sample(
         "rollout records",
         get(record, "prompt_token_ids"),
-        get(record, "token_ids"),
-        get(record, "logprobs"),
+        get(record, "token_ids", "generation_token_ids"),
+        get(record, "logprobs", "generation_log_probs"),
         get(record, "routed_experts"),
         f"Start the engine with {_FLAG}, and save its value as routed_experts.",
         "Save the generated ones as token_ids.",
         prompt_routes=get(record, "prompt_routed_experts"),
+        filled=get(record, "token_ids") is None,  # so it has NeMo-RL's field
     )
 
 
@@ -155,7 +157,9 @@ def choice_logprobs(choice: object) -> list[Any] | None:
 def _choices(reply: object) -> Iterator[Sample]:
     choices = listed(reply, "choices")
     for choice in choices:
-        if _megatron_part(choice) is not None:
+        if get(get(choice, "message"), "routed_experts") is not None:
+            sample = replace(_record(get(choice, "message")), format="NeMo-RL chat reply")
+        elif _megatron_part(choice) is not None:
             sample = _megatron_choice(choice)
         elif has(reply, "sglext") or has(choice, "meta_info") or has(choice, "matched_stop"):
             sample = _sglang_choice(reply, choice, alone=len(choices) == 1)
@@ -274,7 +278,7 @@ def _megatron_choice(choice: object) -> Sample:
         get(part, "generation_token_ids"),
         listed(part, "generation_log_probs") or None,
         get(choice, "moe_topk_indices"),  # the whole sequence; the prompt's field only repeats it
-        _MEGATRON_ROUTES,
+        f"{_MEGATRON_ROUTES} If it is NeMo-RL's, turn on policy.router_replay.enabled.",
         "Send return_tokenized_data: true.",
     )
 

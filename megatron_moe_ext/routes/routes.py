@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from megatron_moe_ext.checks import whole_number
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.routes.compact import compress, restore_missing
-from megatron_moe_ext.routes.payload import as_array, as_ids, check_size, decode, decode_raw
+from megatron_moe_ext.routes.payload import as_array, as_ids, check_size, decode_raw, decode_rows
 
 
 def has_route(ids: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -78,30 +78,13 @@ class Routes:
         """Read vLLM's `routed_experts`: an array, nested lists or the base64 of a `.npy` file.
 
         Args:
-            payload: `[T - 1 - start, L, K]`. Megatron's `routing_indices` are read too.
+            payload: `[T - 1 - start, L, K]`. Megatron's `routing_indices`, prime-rl's object and
+                NeMo-RL's string are read too.
             num_tokens: T, prompt and generated tokens together.
             start: The request's `routed_experts_prompt_start`. Earlier tokens get no route.
         """
-        ids = decode(payload)
         tokens, start = whole_number("num_tokens", num_tokens, 0), whole_number("start", start, 0)
-        needed = tokens - 1 - start
-        if needed < 0:
-            raise MoeExtError(
-                f"the start offset {start} leaves no rows of {tokens} tokens. Count the prompt's "
-                "tokens and the generated ones."
-            )
-        if len(ids) != needed:
-            remedy = (
-                "Replies do not echo the start offset: pass the request's as `start` (vLLM's "
-                "routed_experts_prompt_start, SGLang's routed_experts_start_len). "
-                f"{tokens - 1 - len(ids)} would fit."
-                if len(ids) < tokens
-                else "Read the routes with all the engine's tokens, EOS included, then truncate()."
-            )
-            raise MoeExtError(
-                f"the routes have {len(ids)} rows, but {tokens} tokens with start offset {start} "
-                f"need {needed}. {remedy}"
-            )
+        ids, start = decode_rows(payload, tokens, start)
         routes = cls.__new__(cls)
         routes._fill(ids, tokens, start)
         return routes

@@ -31,6 +31,21 @@ def sglang_payload(ids):
     return b64(np.asarray(ids, np.int32).tobytes())
 
 
+def prime_payload(ids, start=0, dtype="uint8"):
+    data = b64(np.asarray(ids, dtype).tobytes())
+    return {"data": data, "shape": list(np.shape(ids)), "start": start, "dtype": dtype}
+
+
+def nemo_rows(ids):
+    """With the route that NeMo-RL makes up for the last token."""
+    return np.concatenate([ids, np.indices((1, *np.shape(ids)[1:]))[2]])
+
+
+def nemo_payload(rows, dtype="int8"):
+    size = "x".join(map(str, np.shape(rows)))
+    return f"nrlre1:{dtype}:{size}:{b64(np.asarray(rows, dtype).tobytes())}"
+
+
 def decoded(payload):
     return np.load(io.BytesIO(base64.b64decode(payload)))
 

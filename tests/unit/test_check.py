@@ -8,7 +8,14 @@ from click.testing import CliRunner
 
 from megatron_moe_ext.cli import main
 from tests.support.data import DATA, MODELS, ROOT, rollouts_file
-from tests.support.replies import decoded, records, sglang_payload, vllm_payload, write_lines
+from tests.support.replies import (
+    decoded,
+    random_ids,
+    records,
+    sglang_payload,
+    vllm_payload,
+    write_lines,
+)
 
 MODEL, CLEAN, HTTP = MODELS["glm4moe"], rollouts_file("glm4moe", "bf16"), DATA / "http"
 RECORDS = records(CLEAN)[:3]
@@ -146,6 +153,67 @@ def test_each_file_is_reported_and_the_worst_sets_the_status(tmp_path):
     assert result.exit_code == 2 and "cut.jsonl record 23 (line 23)" in result.stderr
     assert [f.get("format") for f in files[:3]] == [None, "rollout records", "saved rollouts"]
     assert files[1]["missing"] == 3 * (69 + 70)
+
+
+SIZES = ["--model-layers", 4, "--experts", 16, "--topk", 4]
+
+
+@pytest.mark.parametrize("layers", ["1-4", "3, 1,2", "1,2-4"])
+def test_flags_state_the_shape(changed, layers):
+    path = changed(setting(np.s_[4, 2, 0], 16), only=[1], encode=sglang_payload)
+    found = report(path, *SIZES, "--moe-layers", layers)
+    assert found == report(path, "--model", MODEL) and found["out_of_range"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (SIZES, "Add --moe-layers."),
+        (["--hash-layers", "0"], "--model-layers and --moe-layers and --experts and --topk"),
+        (["--model", MODEL, "--topk", 4], "exclude each other"),
+        ([*SIZES, "--moe-layers", "3-1"], "--moe-layers is '3-1'"),
+        ([*SIZES, "--moe-layers", "1-99999999999"], "such as 1,3,5-8"),
+        ([*SIZES, "--moe-layers", "1-5"], "List layers below 4"),
+        ([*SIZES, "--moe-layers", "1-4", "--hash-layers", "0"], "List MoE layers"),
+    ],
+)
+def test_a_shape_that_is_stated_wrongly(flags, message):
+    result = run(CLEAN, *flags)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("zeros", "repeated"),
+    [(np.s_[:, :3], 0), (np.s_[:0], 0), (np.s_[:, :4], 7), (np.s_[2:, :3], 15)],
+    ids=["as SGLang sends it", "as vLLM sends it", "a learned layer too", "captured in part"],
+)
+def test_deepseek_v4s_hash_layers_may_be_empty(tmp_path, zeros, repeated):
+    config = {"model_type": "deepseek_v4", "num_hidden_layers": 43, "num_hash_layers": 3}
+    config |= {"n_routed_experts": 256, "num_experts_per_tok": 6}
+    ids = random_ids(np.random.default_rng(0), 7, 43, 6, 256)
+    ids[zeros] = 0
+    reply = {"prompt_token_ids": [5] * 5, "output_ids": [6] * 3}
+    reply["meta_info"] = {"routed_experts": sglang_payload(ids)}
+    path = write_lines(tmp_path / "reply.json", [reply])
+    found = report(path, "--model", write_lines(tmp_path / "config.json", [config]))
+    assert (found["repeated"], bool(found["faults"])) == (repeated, bool(repeated))
+    sizes = ["--model-layers", 43, "--moe-layers", "0-43", "--experts", 256, "--topk", 6]
+    assert report(path, *sizes, "--hash-layers", "0-3") == found
+
+
+def test_hash_layers_among_rows_for_moe_layers_only(changed):
+    path = changed(lambda ids: setting(np.s_[:, 1], 0)(ids)[:, 1:])
+    assert report(path, *SIZES, "--moe-layers", "1-4", "--hash-layers", "1")["faults"] == []
+    assert report(path, *SIZES, "--moe-layers", "1-4", "--hash-layers", "2")["faults"]
+
+
+def test_a_folder_or_a_pattern_gives_a_report_for_each_file(tmp_path):
+    paths = [write_lines(tmp_path / f"step{n}.jsonl", RECORDS) for n in (2, 10)]
+    for name in (tmp_path, tmp_path / "step*"):
+        result = run(name, tmp_path / "*.gz", "--json")
+        *found, absent = json.loads(result.stdout)["files"]
+        assert [(f["file"], f["rollouts"]) for f in found] == [(str(p), 3) for p in paths]
+        assert result.exit_code == 2 and "*.gz: cannot be read" in absent["error"]
 
 
 def test_text_from_a_file_stays_text(tmp_path):

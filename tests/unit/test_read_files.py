@@ -19,6 +19,7 @@ from megatron_moe_ext.routes.model_shape import as_shape
 from megatron_moe_ext.routes.payload import check_size
 from megatron_moe_ext.routes.read import parse_rollouts, read_rollouts
 from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.routes.store import save_rollouts
 from tests.support.data import DATA, MODELS, rollouts_file
 from tests.support.replies import (
     SHAPE,
@@ -176,6 +177,22 @@ def test_missing_files_and_folders(tmp_path):
             read(path)
 
 
+def test_folders_and_patterns_are_read_in_the_order_of_their_numbers(tmp_path, monkeypatch):
+    run = tmp_path / "run [1]"
+    (run / "step_10").mkdir(parents=True)
+    write_lines(run / "step_2.jsonl", RECORDS[:1])
+    save_rollouts(run / "step_9.safetensors", parse_rollouts(RECORDS[1]))
+    (run / "step_10" / "rank[0].gz").write_bytes(gzip.compress(json.dumps(RECORDS[2]).encode()))
+    (run / ".unfinished.tmp").write_text("{")
+    (run / "the latest").symlink_to("step_10")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read(run) == read(f"{tmp_path}/run*/**") == read("~/**/**/*[.]*") == CLEAN
+    assert read(run / "step_10" / "rank[0].gz") == read(tmp_path / "*/*/*.gz") == CLEAN[2:]
+    (run / "step_3.jsonl").touch()
+    with pytest.raises(MoeExtError, match=r"step_3\.jsonl: holds no rollouts"):
+        read(run)
+
+
 def claiming(shape):
     header = repr({"descr": "|u1", "fortran_order": False, "shape": shape}).encode()
     return b64(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header + IDS.tobytes())
@@ -196,7 +213,7 @@ PROMPT, TOKENS = RECORDS[0]["prompt_token_ids"], RECORDS[0]["token_ids"]
         ({"routed_experts": claiming((1, 4, 4))}, "claims shape"),
         ({"routed_experts": claiming((10**15, 4, 4))}, "exceed the limits"),
         ({"routed_experts": claiming((-1, 4, 4))}, "no valid .npy header"),
-        ({"routed_experts": vllm_payload(IDS[2:])}, "2 would fit"),
+        ({"routed_experts": vllm_payload(IDS[2:])}, "do not echo the start offset"),
         ({"routed_experts": vllm_payload(np.r_[IDS, IDS[:1]])}, "EOS included"),
         ({"routed_experts": None}, "--enable-return-routed-experts"),
         ({"routed_experts_prompt_start": 10**12}, "start offset is 1000000000000"),

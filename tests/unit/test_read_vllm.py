@@ -80,7 +80,7 @@ def test_captures_without_routes_or_tokens_name_the_field_to_change(name):
 def test_what_only_the_request_knows_is_asked_for():
     with pytest.raises(MoeExtError, match=r"lacks the prompt's tokens.*prompt_token_ids="):
         parse_rollouts(reply("generate"))
-    with pytest.raises(MoeExtError, match=r"routed_experts_prompt_start.* 81 would fit"):
+    with pytest.raises(MoeExtError, match=r"17 rows, .* need 98.*routed_experts_prompt_start"):
         parse_rollouts(reply("completions_turn2"))
     with pytest.raises(MoeExtError, match="its prompt differs"):
         parse_rollouts(reply("chat"), prompt_token_ids=[1, 2])

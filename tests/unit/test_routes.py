@@ -102,7 +102,7 @@ def test_from_sglang_refuses(payload, layers, message):
 
 
 def test_an_engines_rows_are_never_padded_or_cut():
-    with pytest.raises(MoeExtError, match=r"routed_experts_prompt_start.*2 would fit"):
+    with pytest.raises(MoeExtError, match=r"2 rows, .* need 4.*routed_experts_prompt_start"):
         Routes.from_vllm(IDS, num_tokens=5)
     with pytest.raises(MoeExtError, match="EOS included"):
         Routes.from_vllm(IDS, num_tokens=2)
@@ -205,7 +205,7 @@ def test_shape_of_a_checkpoint(folder):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (config("new"), "Add mlp_layer_types"),
+        (config("new"), "state the shape"),
         (config("deepseek_v3"), "no first_k_dense_replace"),
         (config("mixtral", num_local_experts=4), r"gives \[8, 4\]"),
         (config("mixtral", num_hidden_layers=10**12), "at most 1024 layers"),
