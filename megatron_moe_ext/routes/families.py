@@ -117,14 +117,15 @@ _NAMES: dict[Rule, str] = {
         Grok1ForCausalLM Grok1ModelForCausalLM HunYuanMoEV1ForCausalLM
         InternS2PreviewForConditionalGeneration MiniCPMForCausalLM MixtralForCausalLM
         QuantMixtralForCausalLM SDARMoeForCausalLM XverseMoeForCausalLM {_LONGCAT} {_HASHING}""",
-    _all_but_first: "hy_v4 hy_v4_flash hy_v4_flash_text hy_v4_vl hy_v4_vl_text laguna",
+    _all_but_first: """hy_v4 hy_v4_flash hy_v4_flash_text hy_v4_flash_vl hy_v4_vl hy_v4_vl_text
+        laguna""",
     _listed: "beam deepseek_ocr2_text ernie4_5_vl_moe_text muse_spark muse_spark_text",
     _flagged: """mimo_v2 mimo_v2_flash minimax_m3 minimax_m3_vl minimax_m3_vl_text
         MiMoV2ForCausalLM""",
-    _dense_first: """bailing_hybrid bailing_moe_v2 dots1 ernie5_5_moe exaone_moe glm4_moe
-        glm4v_moe glm4v_moe_text hy_v3 minicpm5_moe param2moe sarvam_mla sarvam_moe
-        BailingMoEForCausalLM BailingMoeForCausalLM BailingMoeV2ForCausalLM BailingMoeV25ForCausalLM
-        BailingMoeV2_5ForCausalLM LLaDA2MoeModelLM PanguProMoEV2ForCausalLM
+    _dense_first: """bailing_hybrid bailing_moe_v2 bailing_moe_v3_vl bailingmm_moe_v2_lite dots1
+        ernie5_5_moe exaone_moe glm4_moe glm4v_moe glm4v_moe_text hy_v3 minicpm5_moe param2moe
+        sarvam_mla sarvam_moe BailingMoEForCausalLM BailingMoeForCausalLM BailingMoeV25ForCausalLM
+        BailingMoeV2ForCausalLM BailingMoeV2_5ForCausalLM LLaDA2MoeModelLM PanguProMoEV2ForCausalLM
         PanguUltraMoEForCausalLM""",
     partial(_dense_first, default=0): "cohere2_moe",
     partial(_dense_first, key="num_dense_layers"): "afmoe lfm2_moe",
@@ -132,20 +133,21 @@ _NAMES: dict[Rule, str] = {
     partial(_dense_first, key="dense_mlp_idx", default=0): "inkling_mm_model inkling_text",
     _deepseek: """axk1 axk2 deepseek deepseek_v2 deepseek_v3 deepseek_v32 deepseek_vl_v2 dots3_note
         dots3_note_text gigachat3_5 gigachat4 glm4_moe_lite glm5_next glm5_next_text glm_moe_dsa
-        kimi_k2 kimi_linear mistral4 mistral_large4_text unlimited-ocr unlimited_ocr
-        unlimited_ocr_text xing4_0 DeepseekV2ForCausalLM DeepseekV3ForCausalLM
-        DeepseekV32ForCausalLM KimiK3ForConditionalGeneration KimiK31ForConditionalGeneration""",
+        kimi_k2 kimi_k25 kimi_linear kimi_vl mistral4 mistral_large4_text unlimited-ocr
+        unlimited_ocr unlimited_ocr_text xing4_0 DeepseekV2ForCausalLM DeepseekV32ForCausalLM
+        DeepseekV3ForCausalLM KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration
+        UnlimitedOCRV2ForCausalLM""",
     partial(_deepseek, default=0): "params.json",
-    _qwen: """k2_horizon qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe_text qwen3_vl_moe_text xllm
-        InternS1ProForConditionalGeneration Qwen2MoeForCausalLM Qwen3MoeForCausalLM
-        Qwen3NextForCausalLM""",
+    _qwen: """k2_horizon qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_omni_moe_text
+        qwen3_vl_moe qwen3_vl_moe_text xllm InternS1ProForConditionalGeneration Qwen2MoeForCausalLM
+        Qwen3MoeForCausalLM Qwen3NextForCausalLM""",
     _except_listed: "iquest_q1 kolibri1_1",
     _flint: "flint",
     _llama4: "llama4 llama4_text",
     _ernie: "ernie4_5_moe ernie4_5_vl_moe Ernie4_5_VLMoeForConditionalGeneration",
     _jamba: "jamba",
     _gemma: "gemma4 gemma4_text",
-    _step: "step3_text step3p5 step3p7 step5",
+    _step: "step3_text step3_vl step3p5 step3p7 step5 step5_vl",
     _nemotron_h: "nemotron_h nemotron_h_puzzle",
     _nemotron4: "nemotron4_text",
 }

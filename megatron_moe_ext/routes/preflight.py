@@ -28,7 +28,10 @@ _NOT_CAPTURED = "Run the engine with a MoE kernel that captures routes, such as 
 
 def read_request(path: PathLike) -> tuple[Any, Any]:
     """The prompt's token ids and the start offset in a saved request, each None if absent."""
-    saved = read_json(path)
+    try:
+        saved = read_json(path)
+    except MoeExtError as error:
+        raise MoeExtError(f"{error} Pass the JSON body sent to the engine.") from None
     body = first(get(saved, "body"), saved)
     prompt = get(body, "token_ids", "input_ids", "prompt_token_ids", "prompt")
     if get(body, "messages") is None and get(body, "text") is None and prompt is None:

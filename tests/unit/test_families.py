@@ -72,6 +72,7 @@ CONFIGS = {
     "a renamed DeepSeek": (remote("DeepseekV3ForCausalLM", first_k_dense_replace=5), (5,)),
     "IQuest": (typed("iquest_q1", SIZES, mlp_only_layers=[0, 2]), (1, 3, 4, 5)),
     "InternVL": (typed("internvl_chat", llm_config=typed("qwen3_moe", SIZES)), EVERY),
+    "Kimi-VL": (typed("kimi_vl", text_config=SIZES | {"first_k_dense_replace": 5}), (5,)),
     "DeepSeek-VL2": (
         typed("deepseek_vl_v2", language_config=SIZES | {"first_k_dense_replace": 3}),
         (3, 4, 5),

@@ -150,6 +150,13 @@ def test_the_flags_that_an_unknown_family_asks_for(tmp_path):
     assert report(path, *flags)["faults"] == []
 
 
+def test_a_request_file_that_is_no_json_body(tmp_path):
+    (path := tmp_path / "request.sh").write_text("curl -d @body.json")
+    reply = vllm.response("generate")
+    assert "Pass the JSON body" in run(reply, "--request", path).stderr
+    assert report(reply, "--request", write_lines(path, [vllm.request("generate")]))["faults"] == []
+
+
 @pytest.mark.parametrize(
     ("wrong", "remedy", "mended"),
     [
