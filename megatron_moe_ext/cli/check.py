@@ -19,7 +19,7 @@ _LAYERS = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?")
 @click.option("--model", metavar="DIR", help="A checkpoint folder, or just its config.json.")
 @click.option("--model-layers", type=int, metavar="N", help="In place of --model: all its layers.")
 @click.option(
-    "--moe-layers", metavar="LIST", help="Its MoE layers, as 1,3 or 3-61; STOP is not included."
+    "--moe-layers", metavar="LIST", help="Its MoE layers from 0, as 1,3 or 3-61 for 3 to 60."
 )
 @click.option("--experts", type=int, metavar="N", help="Its routed experts in each layer.")
 @click.option("--topk", type=int, metavar="N", help="Its routed experts for each token.")

@@ -137,18 +137,24 @@ def no_initialisation(monkeypatch):
     monkeypatch.setattr(transformers.PreTrainedModel, "post_init", lambda self: None)
 
 
+@contextlib.contextmanager
+def excused(name):
+    try:
+        yield
+    except Exception as error:
+        if not LATER or name in RULES:
+            raise
+        pytest.skip(f"a new family that is refused, or that needs settings to build: {error}")
+
+
 @pytest.mark.parametrize("name", sorted(MOE.keys() - NOT_READ.keys()))
 def test_a_family_is_read_as_transformers_builds_it(name):
     kind, source = MOE[name], inspect.getsource(MOE[name])
     patterns = {key: value for key, value in PATTERNS.items() if re.search(rf"\b{key}\b", source)}
     plain = {"num_hidden_layers": LAYERS} | NEEDS.get(name, {})
-    try:
+    with excused(name):
         config = kind(**patterns | plain)
         wanted, shape = built_shape(config), ModelShape.from_hf(saved(config))
-    except Exception as error:
-        if LATER and name not in RULES:
-            pytest.skip(f"a new family that is refused, or that needs settings to build: {error}")
-        raise
     assert shape == wanted and wanted.num_layers == LAYERS
     if "mlp_layer_types" not in saved(config) or "mlp_layer_types" in plain:
         return
@@ -171,8 +177,11 @@ def test_a_multimodal_config_is_read_as_its_language_model(name):
         with contextlib.suppress(MoeExtError):
             return ModelShape.from_hf(saved(config))
 
-    config = WRAPPERS[name]()
-    assert shape(config) == shape(config.get_text_config())
+    with excused(name):
+        config = WRAPPERS[name]()
+        wanted = shape(config.get_text_config())
+        found = ModelShape.from_hf(saved(config)) if wanted else shape(config)
+    assert found == wanted
 
 
 @pytest.mark.parametrize("name", sorted(MOE.keys() & NOT_READ.keys()))
