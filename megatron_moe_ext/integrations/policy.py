@@ -32,16 +32,19 @@ class MicroBatch:
     lengths: list[int]
     routes: list[ext.Routes] | None = None
     token_index: Any = None
+    # For the diagnosis: where each sample's generation starts, and what the trainer calls it.
+    prompt_lengths: list[int] | None = None
+    names: list[str] | None = None
     # What R2's scoring pass found, by model chunk. Training replays it if there are no `routes`.
     recorded: dict[Any, list[ext.Routes]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, lengths: list[int], ids: Sequence[Any] | None) -> MicroBatch:
+    def of(cls, lengths: list[int], ids: Sequence[Any] | None, **more: Any) -> MicroBatch:
         """`ids` holds each sample's `[tokens or tokens - 1, layers, topk]`."""
         if ids is None:
-            return cls(lengths)
+            return cls(lengths, **more)
         pairs = zip(ids, lengths, strict=True)
-        return cls(lengths, [ext.Routes(part, num_tokens=length) for part, length in pairs])
+        return cls(lengths, [ext.Routes(part, num_tokens=n) for part, n in pairs], **more)
 
 
 def take_over(trainer: Trainer, module: str) -> None:

@@ -12,7 +12,7 @@ from megatron_moe_ext.integrations.trainer import Call, Trainer
 
 _ROUTES = "rollout_routed_experts"
 _REMEDIES = {
-    "R3": f"--use-rollout-routing-replay needs a rollout function that sets each sample's {_ROUTES}.",
+    "R3": f"--use-rollout-routing-replay needs a rollout function that sets Sample.{_ROUTES}.",
     "R2": "--use-routing-replay needs the scoring pass, which --use-rollout-logprobs skips.",
 }
 

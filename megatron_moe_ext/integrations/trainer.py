@@ -65,17 +65,15 @@ class Trainer:
             folders = [os.path.join(folder, part) for folder in folders]
 
     def around(self, target: str) -> Callable[[Call], Call]:
-        """Decorates `wrapper(stock, ...)`, which gets those of the target's arguments that it names.
+        """Decorates `wrapper(stock, ...)`, which gets the target's arguments that it names.
 
         `stock(**changes)` makes the original call, with these arguments changed.
         """
         module, _, path = target.partition(":")
 
         def install(wrapper: Call, found: Call) -> None:
-            signature, names = (
-                inspect.signature(found),
-                [*inspect.signature(wrapper).parameters][1:],
-            )
+            signature = inspect.signature(found)
+            _, *names = inspect.signature(wrapper).parameters
             if gone := [name for name in names if name not in signature.parameters]:
                 raise self.moved(f"{module}.{path} no longer takes {gone[0]}")
 

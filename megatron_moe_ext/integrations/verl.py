@@ -1,4 +1,4 @@
-"""verl's Megatron engine. `VERL_USE_EXTERNAL_MODULES=megatron_moe_ext.integrations.verl` loads it."""
+"""verl. `VERL_USE_EXTERNAL_MODULES=megatron_moe_ext.integrations.verl` loads it."""
 
 from __future__ import annotations
 

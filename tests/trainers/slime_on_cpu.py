@@ -1,7 +1,7 @@
 """The training actor of slime or miles, from its command line on, with no GPU.
 
 Three things are replaced. The model is the tests' own and loads no checkpoint, fixed samples take
-the place of SGLang, and the actor is called in this process, as an instance of Ray's subclass of it.
+the place of SGLang, and the actor is called in this process, as an instance of Ray's subclass.
 """
 
 import importlib
