@@ -8,7 +8,6 @@ is `[L, S]` expert ids, and `homes` is `[L, N, G / N]`, the groups of each node.
 """
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,13 +15,17 @@ from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import load_array, slots_per_rank, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.placement.bins import TOTAL, fill
+from megatron_moe_ext.placement.bins import fill
 from megatron_moe_ext.placement.moves import keep_slots, match, refill, reorder_bins
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.placement.table import count_copies, rank_loads
+from megatron_moe_ext.placement.swaps import TOTAL
+from megatron_moe_ext.placement.table import count_copies, pick, rank_loads
 
 # A warm start may leave the busiest rank this far above a new plan's. Less costs many more moves.
 _SLACK = 0.009
+# A warm start's tries, as (the margin of `refill`, the share of the slack that nodes leave to their
+# ranks). The first changes as little as it can, and nearly always succeeds.
+_TRIES = (0.08, 0.0), (0.0, 0.5)
 
 
 def plan_placement(
@@ -62,11 +65,10 @@ def plan_placement(
             stacklevel=2,
         )
     load = _as_integers(np.where(idle[:, None], 1.0, load))
-    table = _plan(load, cluster)
     if previous is None:
-        return Placement(table, num_ranks=num_ranks, num_experts=cluster.experts)
+        return Placement(_plan(load, cluster), num_ranks=num_ranks, num_experts=cluster.experts)
     return Placement(
-        _replan(load, cluster, previous.slot_to_expert, table, idle),
+        _replan(load, cluster, previous.slot_to_expert, idle),
         num_ranks=num_ranks,
         num_experts=cluster.experts,
         layers=previous.layers,
@@ -146,18 +148,17 @@ class _Nodes:
         members = (homes[..., None] * size + np.arange(size)).reshape(load.shape)
         self._cluster = cluster
         self._members = members.reshape(-1, cluster.experts // cluster.nodes)
-        self.load = np.take_along_axis(load, members, 1).reshape(self._members.shape)
+        self.load = pick(load, members).reshape(self._members.shape)
 
     def bins(self, table: np.ndarray) -> np.ndarray:
         """A table as each node's bins. An expert of another node leaves an empty slot."""
         rows = np.arange(len(self._members))[:, None]
         local = np.full((len(rows), self._cluster.experts), -1)
         local[rows, self._members] = np.arange(self._members.shape[1])
-        return local[rows, table.reshape(len(rows), -1)].reshape(-1, *self._cluster.node_shape)
+        return pick(local, table.reshape(len(rows), -1)).reshape(-1, *self._cluster.node_shape)
 
     def table(self, bins: np.ndarray) -> np.ndarray:
-        experts = np.take_along_axis(self._members, bins.reshape(len(bins), -1), 1)
-        return experts.reshape(-1, self._cluster.slots)
+        return pick(self._members, bins).reshape(-1, self._cluster.slots)
 
 
 def _as_integers(load: np.ndarray) -> np.ndarray:
@@ -168,48 +169,46 @@ def _as_integers(load: np.ndarray) -> np.ndarray:
 def _plan(load: np.ndarray, cluster: Cluster) -> np.ndarray:
     homes = fill(cluster.group_load(load), cluster.nodes, cluster.groups // cluster.nodes)
     nodes = _Nodes(load, homes, cluster)
-    return nodes.table(fill(nodes.load, *cluster.node_shape))
+    return nodes.table(fill(nodes.load, *cluster.node_shape, together=cluster.nodes))
 
 
-def _replan(
-    load: np.ndarray, cluster: Cluster, old: np.ndarray, fresh: np.ndarray, idle: np.ndarray
+def _replan(load: np.ndarray, cluster: Cluster, old: np.ndarray, idle: np.ndarray) -> np.ndarray:
+    """Per layer, a table near `old` that is about as good as a new plan, or else that plan."""
+    best, rest = _plan(load, cluster), np.arange(len(load))
+    limit = np.where(idle, TOTAL, rank_loads(best, load, cluster.ranks).max(1)) * (1 + _SLACK)
+    for margin, reserve in _TRIES:
+        table = _repair(load[rest], cluster, old[rest], limit[rest], margin, reserve)
+        good = rank_loads(table, load[rest], cluster.ranks).max(1) <= limit[rest]
+        best[rest[good]] = table[good]
+        if not (rest := rest[~good]).size:
+            break
+    else:
+        for shape in (len(rest), cluster.nodes, -1), (-1, *cluster.node_shape):
+            new, like = best[rest].reshape(shape), old[rest].reshape(shape)
+            best[rest] = reorder_bins(new, like, cluster.experts).reshape(len(rest), -1)
+    by_rank = len(old), cluster.ranks, -1
+    return keep_slots(best.reshape(by_rank), old.reshape(by_rank)).reshape(old.shape)
+
+
+def _repair(
+    load: np.ndarray,
+    cluster: Cluster,
+    old: np.ndarray,
+    limit: np.ndarray,
+    margin: float,
+    reserve: float,
 ) -> np.ndarray:
-    """Per layer, the candidate that moves fewest slots among those about as good as `fresh`."""
-
-    def peak(table: np.ndarray) -> np.ndarray:
-        return rank_loads(table, load, cluster.ranks).max(1)
-
-    def in_old_slots(table: np.ndarray) -> np.ndarray:
-        by_rank = len(old), cluster.ranks, -1
-        kept = keep_slots(table.reshape(by_rank), old.reshape(by_rank), cluster.experts)
-        return kept.reshape(old.shape)
-
-    limit = np.where(idle, 2.0 * TOTAL, peak(fresh) * (1 + _SLACK))
-    for shape in (len(old), cluster.nodes, -1), (-1, *cluster.node_shape):
-        fresh = reorder_bins(fresh.reshape(shape), old.reshape(shape), cluster.experts)
-    best = in_old_slots(fresh.reshape(old.shape))
-    for table in map(in_old_slots, _candidates(load, cluster, old, limit)):
-        better = (peak(table) <= limit) & ((table != old).sum(1) < (best != old).sum(1))
-        best[better] = table[better]
-    return best
-
-
-def _candidates(
-    load: np.ndarray, cluster: Cluster, old: np.ndarray, limit: np.ndarray
-) -> Iterator[np.ndarray]:
-    """Tables near `old` that aim for at most `limit` `[L]` on every rank."""
+    """A table near `old` that aims for at most `limit` `[L]` on every rank."""
     ranks, size = cluster.node_shape
-    choices = [_homes_of(old, cluster)]
-    if cluster.nodes > 1:
-        # Nodes get half of the slack, and the ranks inside them the rest.
-        node_limit = limit * ranks / (1 + _SLACK / 2)
-        choices.append(refill(cluster.group_load(load), choices[0], node_limit, recount=False))
+    homes, groups = _homes_of(old, cluster), cluster.group_load(load)
+    over = pick(groups, homes).sum(2).max(1) > limit * ranks / (1 + _SLACK * reserve)
+    if over.any():
+        # Where groups have to move anyway, the nodes take only half of the slack.
+        homes[over] = refill(groups[over], homes[over], limit[over] * ranks / (1 + _SLACK / 2), 0)
+    nodes = _Nodes(load, homes, cluster)
     # Filling bins rounds each slot's load down.
     target = np.repeat(limit - size, cluster.nodes)
-    for homes in choices:
-        nodes = _Nodes(load, homes, cluster)
-        for recount in False, True:
-            yield nodes.table(refill(nodes.load, nodes.bins(old), target, recount=recount))
+    return nodes.table(refill(nodes.load, nodes.bins(old), target, margin))
 
 
 def _homes_of(table: np.ndarray, cluster: Cluster) -> np.ndarray:
