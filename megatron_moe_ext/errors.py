@@ -7,6 +7,11 @@ from contextlib import contextmanager
 class MoeExtError(ValueError):
     """Bad input or an unsupported setting. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        # Messages quote their input, which can be of any length. They end with the remedy.
+        text = super().__str__()
+        return text if len(text) <= 1900 else f"{text[:900]} [...] {text[-900:]}"
+
 
 class MoeExtWarning(UserWarning):
     """Something that deserves a look but does not stop the job."""
