@@ -1,6 +1,8 @@
 """Checks of the numbers that the package is given."""
 
+import reprlib
 from collections.abc import Iterable
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -8,15 +10,29 @@ import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
 
+# Several times the largest models and engines. docs/configuration.md states them.
+MAX_LAYERS, MAX_RANKS, MAX_SLOTS = 1024, 2048, 8192
+
 _KINDS = {"U": "text", "O": "a null or another value that is no number", "f": "floats"}
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring = 2, 60
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
+def brief(value: object) -> str:
+    """A `repr` for a message, short and quick however large the value is."""
+    return _BRIEF.repr(value)
+
+
+def whole_number(name: str, value: object, least: int = 1, *, most: int | None = None) -> int:
     """An integer or a 0-d array of one. Not a float or a bool, where `int()` would hide a fault."""
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise MoeExtError(f"{name} is {value!r:.40}. Give a whole number of at least {least}.")
+        raise MoeExtError(f"{name} is {brief(value)}. Give a whole number of at least {least}.")
+    if most is not None and int(value) > most:
+        raise MoeExtError(
+            f"{name} is {brief(value)}, which is past the limit. Give at most {most}."
+        )
     return int(value)
 
 
@@ -63,8 +79,8 @@ def load_array(name: str, value: object) -> np.ndarray:
     if bad.any():
         place = np.argwhere(bad)[0].tolist()
         raise MoeExtError(
-            f"{name} holds {array[tuple(place)]} at {place}. Loads are token counts: they must be "
-            "finite and not negative."
+            f"{name} holds {array[tuple(place)]} at {place}. Give token counts, which are finite "
+            "and not negative."
         )
     return array
 
@@ -81,8 +97,11 @@ def counts_array(value: object, **axes: int) -> np.ndarray:
 def layer_numbers(layers: object, num_model_layers: int | None) -> tuple[int, ...]:
     """The model's own numbers of its MoE layers: rising, and counted from 0."""
     if not isinstance(layers, Iterable):
-        raise MoeExtError(f"layers is {layers!r}. Give each MoE layer's number, as range(3, 61).")
-    numbers = tuple(whole_number("A layer number", layer, 0) for layer in on_host(layers))
+        raise MoeExtError(
+            f"layers is {brief(layers)}. Give each MoE layer's number, as range(3, 61)."
+        )
+    first = islice(on_host(layers), MAX_LAYERS + 1)  # Any more repeat one or pass the limit.
+    numbers = tuple(whole_number("A layer number", n, 0, most=MAX_LAYERS - 1) for n in first)
     if not numbers or list(numbers) != sorted(set(numbers)):
         raise MoeExtError(f"layers is {list(numbers)}. List each MoE layer once, in rising order.")
     if num_model_layers is not None and numbers[-1] >= num_model_layers:
@@ -91,12 +110,3 @@ def layer_numbers(layers: object, num_model_layers: int | None) -> tuple[int, ..
             "layers from 0, and leave MTP layers out."
         )
     return numbers
-
-
-def slots_per_rank(num_slots: int, num_ranks: int) -> int:
-    if num_slots % num_ranks:
-        raise MoeExtError(
-            f"{num_slots} slots do not divide over {num_ranks} ranks. Use a multiple of the rank "
-            f"count, such as {num_slots + -num_slots % num_ranks}."
-        )
-    return num_slots // num_ranks

@@ -3,10 +3,12 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.errors import naming
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
@@ -16,8 +18,8 @@ from megatron_moe_ext.stats.files import parse_step_range
 class PlacementConfig:
     """The expert placement that training keeps up to date for the inference engine."""
 
-    num_ranks: Size
-    num_slots: Size
+    num_ranks: Annotated[Size, Field(le=MAX_RANKS)]
+    num_slots: Annotated[Size, Field(le=MAX_SLOTS)]
     num_nodes: Size = 1
     num_groups: Size = 1
     interval: Size = 10

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import math
 import os
 import re
 import tempfile
@@ -16,12 +17,16 @@ from typing import Any, TextIO
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.nodes import Node
 
 from megatron_moe_ext.errors import MoeExtError
 
 PathLike = str | os.PathLike[str]
 
 _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # A zip file, and the format before it.
+# docs/configuration.md states these limits.
+_MAX_JSON_MB, _MAX_YAML_MB = 500, 16
+_MAX_VALUES, _MAX_VALUES_PER_BYTE = 1_000_000, 20
 
 
 @contextmanager
@@ -31,9 +36,13 @@ def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         with open(path, "rb") as raw:
             yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise MoeExtError(f"{path}: the gzip data is cut short or damaged ({error}).") from None
+        raise MoeExtError(
+            f"{path}: the gzip data is cut short or damaged ({error}). Copy it again."
+        ) from None
     except OSError as error:
-        raise MoeExtError(f"{path}: cannot be read ({error.strerror}).") from None
+        raise MoeExtError(
+            f"{path}: cannot be read ({error.strerror}). Give the path of a file that you may read."
+        ) from None
 
 
 @contextmanager
@@ -57,41 +66,86 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def read_json(path: PathLike) -> Any:
+def _read_text(path: PathLike, most_mb: int) -> str:
+    pieces: list[str] = []
     with open_text(path) as text:
-        content = text.read()
+        while len(pieces) <= most_mb and (piece := text.read(1_000_000)):
+            pieces.append(piece)
+    if len(pieces) > most_mb:
+        raise MoeExtError(
+            f"{path}: holds more than the limit of {most_mb} MB. Check that it is the right file, "
+            "and save large tables as .pt."
+        )
+    return "".join(pieces)
+
+
+def _count_values(item: Any, known: dict[int, float]) -> float:
+    """The values in loaded data or a YAML node once every shared part is written out."""
+    parts = item.value if isinstance(item, Node) else item
+    if isinstance(parts, str | bytes):
+        return 1 + len(parts) // 16
+    if not isinstance(parts, dict | list | tuple):
+        return math.prod(getattr(item, "shape", ()))
+    if id(parts) not in known:
+        known[id(parts)] = math.inf  # If it turns up inside itself.
+        children = [*parts, *parts.values()] if isinstance(parts, dict) else parts
+        known[id(parts)] = 1 + sum(_count_values(child, known) for child in children)
+    return known[id(parts)]
+
+
+def _check_expansion(path: PathLike, root: object, num_bytes: int, cause: str) -> None:
+    """Refuse a small file that stands for more data than anything could go through."""
+    most = max(_MAX_VALUES, _MAX_VALUES_PER_BYTE * num_bytes)
+    if _count_values(root, {}) > most:
+        raise MoeExtError(
+            f"{path}: its {cause} stand for more than the limit of {most:,} values. Write out the "
+            "values that you need, without them."
+        )
+
+
+def read_json(path: PathLike) -> Any:
+    content = _read_text(path, _MAX_JSON_MB)
     try:
         return json.loads(content, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        raise MoeExtError(f"{path}: not valid JSON ({error}).") from None
+        raise MoeExtError(f"{path}: not valid JSON ({error}). Correct it there.") from None
 
 
 def read_yaml(path: PathLike) -> Any:
     """YAML 1.2, in which `1e-6` is a number, `010` is ten, and `2:30` and `off` are text."""
-    with open_text(path) as text:
-        # YAML allows tabs anywhere but in indentation, and ruamel's scanner rejects most.
-        content = re.sub(r"(?m)^[ \t]+(?=#|$)|(?<=\S) *\t[ \t]*", " ", text.read())
+    # YAML allows tabs anywhere but in indentation, and ruamel's scanner rejects most.
+    content = re.sub(r"(?m)^[ \t]+(?=#|$)|(?<=\S) *\t[ \t]*", " ", _read_text(path, _MAX_YAML_MB))
+    # The optional C parser is older, and rejects a colon inside a [list] of paths.
+    yaml = YAML(typ="safe", pure=True)
     try:
-        # The optional C parser is older, and rejects a colon inside a [list] of paths.
-        return YAML(typ="safe", pure=True).load(content)
+        if (root := yaml.compose(content)) is None:
+            return None
+        _check_expansion(path, root, len(content), "aliases")  # Merging `<<` would expand them.
+        return yaml.constructor.construct_document(root)
+    except MoeExtError:
+        raise
     except DuplicateKeyError as error:
         key, line = str(error.problem).split('"')[1], error.problem_mark.line + 1
         cause = f"the key {key!r} appears twice, again in line {line}"
     except Exception as error:  # Beside YAMLError, odd tags and keys raise built-in ones.
         cause = " ".join(str(error).split())
-    raise MoeExtError(f"{path}: not valid YAML ({cause}).")
+    raise MoeExtError(f"{path}: not valid YAML ({cause:.500}). Correct it there.")
 
 
 def read_torch(path: PathLike) -> Any:
     import torch
 
     try:
-        return torch.load(path, weights_only=True, map_location="cpu")
+        content = torch.load(path, weights_only=True, map_location="cpu")
+        _check_expansion(path, content, os.path.getsize(path), "shared lists and tensor views")
+    except MoeExtError:
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise MoeExtError(
             f"{path}: it is damaged, or holds more than tensors and plain values, and objects are "
             f"never unpickled ({type(error).__name__}). Save it again without them."
         ) from None
+    return content
 
 
 def read_document(path: PathLike) -> dict[Any, Any]:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import difflib
+import functools
+import json
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 import pydantic
 
+from megatron_moe_ext.checks import brief
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_yaml
 
@@ -20,12 +23,37 @@ Size = Annotated[int, pydantic.Field(ge=1)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
+def _section(kind: Any, name: str) -> Any:
+    """The settings class that the key `name` holds, or None for a plain value."""
+    hint = typing.get_type_hints(kind)[name]
+    return next((k for k in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(k)), None)
+
+
 def _keys(kind: Any, path: tuple[str, ...]) -> list[str]:
     """The keys of the section at `path`."""
-    for name in path:
-        hint = typing.get_type_hints(kind)[name]
-        kind = next(k for k in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(k))
-    return [field.name for field in dataclasses.fields(kind)]
+    return [field.name for field in dataclasses.fields(functools.reduce(_section, path, kind))]
+
+
+def describe_keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each dotted key of a settings class, with what it takes and its default."""
+    schema = pydantic.TypeAdapter(kind).json_schema()
+    for name, key in schema["properties"].items():
+        if section := _section(kind, name):
+            yield from describe_keys(section, f"{prefix}{name}.")
+            continue
+        if name in schema.get("required", ()):
+            default = "required in its section" if prefix else "required"
+        else:
+            value = json.dumps(key["default"]).strip('"')
+            default = "optional" if key["default"] is None else f"default: {value}"
+        yield prefix + name, f"{_takes(key)}  [{default}]"
+
+
+def _takes(key: Mapping[str, Any]) -> str:
+    key = key.get("anyOf", [key])[0]  # The other choice is null.
+    if "items" in key:
+        return f"{_takes(key['items'])}, or a list of them"
+    return " | ".join(key.get("enum", ())) or key.get("format", key["type"])
 
 
 def _explain(kind: type, problem: Mapping[str, Any]) -> str:
@@ -35,12 +63,12 @@ def _explain(kind: type, problem: Mapping[str, Any]) -> str:
         keys = _keys(kind, path[:-1])
         close = difflib.get_close_matches(str(path[-1]), keys, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(keys)}."
-        return f"unknown key {key!r}. {hint}"
+        return f"unknown key {brief(key)}. {hint}"
     if problem["type"] == "missing":
         return f"the key {key!r} is missing. Add it."
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-    return f"{key} is {problem['input']!r}. {problem['msg']}."
+    return f"{key} is {brief(problem['input'])}. {problem['msg']}."
 
 
 def load_settings(kind: type[T], source: object) -> T:
@@ -54,7 +82,10 @@ def load_settings(kind: type[T], source: object) -> T:
     elif dataclasses.is_dataclass(source) and not isinstance(source, type):
         source = dataclasses.asdict(source)
     if not isinstance(source, Mapping):
-        raise MoeExtError(f"{origin}: expected keys and values, not a {type(source).__name__}.")
+        raise MoeExtError(
+            f"{origin}: expected keys and values, not a {type(source).__name__}. Give each "
+            "setting as key: value."
+        )
     try:
         return pydantic.TypeAdapter(kind).validate_python(dict(source))
     except pydantic.ValidationError as error:

@@ -13,7 +13,10 @@ _DATA = Path(__file__).parents[1] / "demo"
 @click.command("demo")
 @json_option
 def command(as_json: bool) -> None:
-    """Replay real vLLM rollouts of a tiny Qwen3-MoE, then train on them. Takes 2 ranks."""
+    """Replay and train on real vLLM rollouts of a tiny model.
+
+    The model is a Qwen3-MoE, and runs on 2 ranks.
+    """
     from megatron_moe_ext.launcher.settings import Job, TrainJob
     from megatron_moe_ext.settings import load_settings
 

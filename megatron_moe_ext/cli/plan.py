@@ -1,10 +1,16 @@
 """`moe-ext plan`: a placement for an inference engine, from recorded load."""
 
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 import numpy as np
 
+from megatron_moe_ext.checks import MAX_LAYERS, MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.cli.output import (
     json_option,
     note,
@@ -13,13 +19,12 @@ from megatron_moe_ext.cli.output import (
     protect_input,
     say,
 )
-from megatron_moe_ext.cli.stats import model_layers_option, steps_option
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.cli.stats import model_layers_option, range_option, steps_option
+from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.loads import model_load, peak_over_mean
-from megatron_moe_ext.placement.formats import FORMATS
-from megatron_moe_ext.placement.placement import Placement
+from megatron_moe_ext.placement.formats import FORMATS, read_contents, writer_for
+from megatron_moe_ext.placement.placement import Placement, from_contents
 from megatron_moe_ext.placement.planner import plan_placement
-from megatron_moe_ext.stats.files import parse_step_range
 from megatron_moe_ext.stats.reader import Statistics, read_statistics
 
 _COUNT = click.IntRange(min=1)
@@ -28,8 +33,14 @@ _FILE = click.Path(path_type=Path)
 
 @click.command("plan")
 @click.argument("source", metavar="LOAD", type=_FILE)
-@click.option("--ranks", type=_COUNT, required=True, help="The engine's EP size.")
-@click.option("--slots", type=_COUNT, help="Slots on all ranks together. Default: the fewest.")
+@click.option(
+    "--ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="The engine's EP size."
+)
+@click.option(
+    "--slots",
+    type=click.IntRange(1, MAX_SLOTS),
+    help="Slots on all ranks together. Default: the fewest.",
+)
 @click.option("--nodes", type=_COUNT, default=1, help="Nodes that the ranks are spread over.")
 @click.option("--groups", type=_COUNT, default=1, help="Expert groups; each stays on one node.")
 @click.option("--previous", type=_FILE, help="A placement in any format. Few of its slots move.")
@@ -40,6 +51,12 @@ _FILE = click.Path(path_type=Path)
     help="The MoE layers, if some have no load in LOAD; STOP is not included.",
 )
 @model_layers_option
+@click.option(
+    "--mtp-layers",
+    type=click.IntRange(0, MAX_LAYERS),
+    default=0,
+    help="MTP layers that the engine runs. They keep their rows of --previous, or get even ones.",
+)
 @click.option("--output", "-o", type=_FILE, help="Write the placement here.")
 @click.option(
     "--format",
@@ -59,34 +76,52 @@ def command(
     steps: str | None,
     layers: str | None,
     model_layers: int | None,
+    mtp_layers: int,
     output: Path | None,
     format: str,
     as_json: bool,
 ) -> None:
-    """Plan an engine's expert placement from a statistics folder or an SGLang recording."""
+    """Plan where an inference engine keeps its experts.
+
+    LOAD is a statistics folder or an SGLang recording.
+    """
     protect_input(source, output)
-    window = None if steps is None else parse_step_range(steps)
+    engine = writer_for(output, format)
+    window, chosen = range_option("--steps", steps), range_option("--layers", layers)
     statistics = read_statistics(source, steps=window, num_model_layers=model_layers)
-    load, moe_layers = _moe_rows(statistics, None if layers is None else parse_step_range(layers))
+    load, moe_layers = _moe_rows(statistics, chosen)
     experts, model_layers = load.shape[1], statistics.num_model_layers
     old = None
     if previous:
-        old = Placement.load(
-            previous,
-            num_ranks=ranks,
-            num_experts=experts,
-            layers=moe_layers,
-            num_model_layers=model_layers,
-        )
-        model_layers = old.num_model_layers
+        old, load = _previous(previous, ranks, load, moe_layers, model_layers, mtp_layers)
+        moe_layers, model_layers = old.layers, old.num_model_layers
     slots = slots or (old.slot_to_expert.shape[1] if old else experts + -experts % ranks)
-    table = plan_placement(
-        load, num_ranks=ranks, num_slots=slots, num_nodes=nodes, num_groups=groups, previous=old
-    ).slot_to_expert
-    new = Placement(table, num_ranks=ranks, layers=moe_layers, num_model_layers=model_layers)
+    with _in_flags(previous):
+        new = plan_placement(
+            load,
+            num_ranks=ranks,
+            num_slots=slots,
+            num_nodes=nodes,
+            num_groups=groups,
+            previous=old,
+            num_mtp_layers=mtp_layers,
+        )
+    table = new.slot_to_expert
+    new = Placement(
+        table,
+        num_ranks=ranks,
+        layers=moe_layers,
+        num_model_layers=model_layers,
+        mtp_rows=new.mtp_rows,
+    )
+    flags = needs = None
     if output:
-        new.save(output, format)
+        with naming(f"--format {format}"):
+            new.save(output, format)
         note(f"Wrote {output} in the {format} format")
+        path = output.absolute()
+        flags = engine.flags(new, path)
+        needs = engine.NOTE.format(ranks=ranks, path=json.dumps(str(path), ensure_ascii=False))
 
     before, moved = _baseline(new, old, load)
     after = new.imbalance(load)
@@ -102,6 +137,9 @@ def command(
                 "imbalance_after": after.mean(),
                 "slots_moved": moved,
                 "moved_fraction": moved / table.size,
+                "num_mtp_layers": len(new.mtp_rows),
+                "engine_flags": flags,
+                "engine_note": needs,
             }
         )
         return
@@ -120,6 +158,46 @@ def command(
         ],
     )
     say(f"\nSlots moved: {moved:,} of {table.size:,} ({moved / table.size:.1%}).")
+    if count := len(new.mtp_rows):
+        kept = len(old.mtp_rows) if old else 0
+        say(f"MTP layers: {kept} kept as they were, {count - kept} added for even load.")
+    if flags:
+        say(f"\nStart the engine with:\n  {shlex.join(flags)}\n{needs}")
+
+
+@contextmanager
+def _in_flags(previous: Path | None) -> Iterator[None]:
+    """Let the planner's errors name this command's flags instead of its own arguments."""
+    try:
+        yield
+    except MoeExtError as error:
+        message = re.sub(r"\bnum_(ranks|slots|nodes|groups)\b", r"--\1", str(error))
+        raise MoeExtError(re.sub("^previous", lambda _: str(previous), message)) from None
+
+
+def _previous(
+    path: Path,
+    ranks: int,
+    load: np.ndarray,
+    layers: tuple[int, ...] | None,
+    model_layers: int | None,
+    mtp_layers: int,
+) -> tuple[Placement, np.ndarray]:
+    """The placement in `path`, and `load` with zeros for the MoE layers that only it names.
+
+    The engine would stop at a layer that the new file lacks.
+    """
+    found = read_contents(path)
+    if found.layers:
+        named = [layer for layer in found.layers if layer < (model_layers or MAX_LAYERS)]
+        wanted = sorted({*named, *(layers or ())})
+        load = model_load(load, layers or range(len(load)), model_layers or wanted[-1] + 1)[wanted]
+        layers = tuple(wanted)
+    elif found.num_model_layers is None:
+        # A vllm-ascend map need not have the MTP rows that this plan is to have.
+        mtp_layers = min(mtp_layers, max(len(found.table) - len(load), 0))
+    with naming(path):
+        return from_contents(found, ranks, load.shape[1], layers, model_layers, mtp_layers), load
 
 
 def _moe_rows(

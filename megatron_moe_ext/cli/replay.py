@@ -57,7 +57,7 @@ def _size_options(command: Any) -> Any:
 @click.option("--timeout", type=float, default=600, help="Seconds that a rank waits for another.")
 @json_option
 def command(as_json: bool, spare_experts: int, dump: str | None, **settings: Any) -> None:
-    """Score rollouts with Megatron, without and with replay, and compare with the engine."""
+    """Compare Megatron with the engine, without and with replay."""
     from megatron_moe_ext.launcher.settings import Job
     from megatron_moe_ext.settings import load_settings
 

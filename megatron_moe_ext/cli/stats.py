@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from megatron_moe_ext.balance.estimate import ATTENTION, Estimate, Job, estimate
+from megatron_moe_ext.checks import MAX_LAYERS
 from megatron_moe_ext.cli.output import (
     json_option,
     note,
@@ -18,7 +19,7 @@ from megatron_moe_ext.cli.output import (
     say,
 )
 from megatron_moe_ext.config import Config
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
 from megatron_moe_ext.files import write_file
 from megatron_moe_ext.stats.files import parse_step_range
 from megatron_moe_ext.stats.reader import read_statistics
@@ -30,9 +31,14 @@ steps_option = click.option(
 )
 model_layers_option = click.option(
     "--model-layers",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, MAX_LAYERS),
     help="The model's layer count, dense ones included, where the input does not record it.",
 )
+
+
+def range_option(flag: str, text: str | None) -> range | None:
+    with naming(flag):
+        return None if text is None else parse_step_range(text)
 
 
 def _job_option(name: str, kind: type, text: str) -> Callable[[Callable], Callable]:
@@ -113,13 +119,18 @@ def command(
     as_json: bool,
     **job_options: Any,
 ) -> None:
-    """Show the expert load in a statistics folder or an SGLang recording."""
+    """Show how evenly a run used its experts.
+
+    PATH is a statistics folder or an SGLang recording.
+    """
     job = _job(expert_mb, job_options)
-    window = None if steps is None else parse_step_range(steps)
-    statistics = read_statistics(path, steps=window, num_model_layers=model_layers)
+    statistics = read_statistics(
+        path, steps=range_option("--steps", steps), num_model_layers=model_layers
+    )
     if not statistics.counts.any():
         warnings.warn(f"{path}: every count is zero. Check the recording.", MoeExtWarning, 1)
-    summary = Summary(statistics, ranks)
+    with naming("--ranks"):
+        summary = Summary(statistics, ranks)
     protect_input(path, logical_count, report)
     estimates, modelled = [], {}
     if job:

@@ -8,11 +8,25 @@ from megatron_moe_ext.cli.launching import run_jobs
 from megatron_moe_ext.cli.output import json_option, print_json
 
 
-@click.command("train")
+class _Command(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from megatron_moe_ext.launcher.settings import TrainJob  # keeps torch out of moe-ext --help
+        from megatron_moe_ext.settings import describe_keys
+
+        with formatter.section("Keys of CONFIG (a.b is the key b in the section a)"):
+            formatter.write_dl(list(describe_keys(TrainJob)), col_max=32)
+        formatter.write_paragraph()
+        formatter.write_text("docs/configuration.md explains each key.")
+
+
+@click.command("train", cls=_Command)
 @click.argument("config", type=click.Path(path_type=Path))
 @json_option
 def command(config: Path, as_json: bool) -> None:
-    """Take clipped GRPO steps on saved rollouts, as the YAML file CONFIG describes."""
+    """Take clipped GRPO steps on saved rollouts.
+
+    CONFIG is a YAML file with the keys below.
+    """
     from megatron_moe_ext.launcher.settings import read_train_job
 
     result = run_jobs([read_train_job(config)], show_steps=not as_json)

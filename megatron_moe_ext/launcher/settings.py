@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ from megatron_moe_ext.routes.rollout import Rollout
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Size, load_settings
 
 _Positive = Annotated[float, pydantic.Field(gt=0)]
+_MAX_OWN_RANKS = 256  # Each is a process on this machine.
 
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
@@ -36,10 +38,18 @@ class Parallel:
         return self.pp * math.lcm(self.tp * self.cp, self.ep * self.etp)
 
     def check(self, checkpoint: Checkpoint, ranks: int) -> None:
+        if ranks > _MAX_OWN_RANKS and "LOCAL_RANK" not in os.environ:
+            raise MoeExtError(
+                f"This layout has {ranks} ranks, and the limit on one machine is {_MAX_OWN_RANKS}. "
+                "Lower ranks or the parallel sizes, or start the command under torchrun."
+            )
         model = checkpoint.transformer
         layers, stages = model["num_layers"], self.pp
         if self.pp == 1 and (self.vpp > 1 or self.first_stage_layers):
-            raise MoeExtError("Impossible layout: vpp and first_stage_layers need pp above 1.")
+            raise MoeExtError(
+                "Impossible layout: vpp and first_stage_layers need pp above 1. Raise pp, or leave "
+                "them out."
+            )
         if self.first_stage_layers:
             layers, stages = layers - self.first_stage_layers, stages - 1
         dense = 0 in model["moe_layer_freq"]
@@ -70,9 +80,9 @@ class Job:
     ]
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
     dtype: Literal["fp32", "bf16"] = "fp32"
-    micro_batch_size: Size = 2
+    micro_batch_size: Annotated[Size, pydantic.Field(le=4096)] = 2
     plugin: Config = dataclasses.field(default_factory=Config)
-    timeout: _Positive = 600  # seconds that a rank waits for the others
+    timeout: Annotated[_Positive, pydantic.Field(le=10**9)] = 600  # seconds to wait for a rank
 
     def load_rollouts(self, checkpoint: Checkpoint) -> list[Rollout]:
         shape = checkpoint.shape

@@ -9,8 +9,8 @@ Shapes: N = problems, E = experts, B = bins, K = slots per bin.
 
 import numpy as np
 
+from megatron_moe_ext.placement.rows import pick, rising
 from megatron_moe_ext.placement.swaps import Swapper
-from megatron_moe_ext.placement.table import pick, rising
 
 _PAIRING_ROUNDS = 5
 _GOOD_ENOUGH = 1.0008  # Far below the noise in any measured load.

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import counts_array, layer_numbers, whole_number
+from megatron_moe_ext.checks import MAX_LAYERS, counts_array, layer_numbers, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, require_writable
 from megatron_moe_ext.loads import model_load
+from megatron_moe_ext.placement.cluster import Cluster
 from megatron_moe_ext.placement.formats import fastdeploy, writer_for
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.placement.planner import Cluster, plan_placement
+from megatron_moe_ext.placement.planner import plan_placement
 
 
 class PlacementManager:
@@ -36,11 +37,13 @@ class PlacementManager:
         num_slots: int,
         num_nodes: int = 1,
         num_groups: int = 1,
+        num_mtp_layers: int = 0,
         interval: int = 1,
         path: PathLike | None = None,
         format: str = "sglang",
     ) -> None:
-        self._num_model_layers = whole_number("num_model_layers", num_model_layers)
+        self._num_model_layers = whole_number("num_model_layers", num_model_layers, most=MAX_LAYERS)
+        self._num_mtp_layers = num_mtp_layers
         self._layers = layer_numbers(layers, num_model_layers)
         self._cluster = Cluster.checked(num_experts, num_ranks, num_slots, num_nodes, num_groups)
         self._interval = whole_number("interval", interval)
@@ -108,6 +111,7 @@ class PlacementManager:
             num_nodes=self._cluster.nodes,
             num_groups=self._cluster.groups,
             previous=previous,
+            num_mtp_layers=self._num_mtp_layers,
         )
 
     def _write(self, path: Path, counts: np.ndarray) -> None:

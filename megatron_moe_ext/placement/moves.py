@@ -3,8 +3,8 @@
 import numpy as np
 
 from megatron_moe_ext.placement.bins import replicate
+from megatron_moe_ext.placement.rows import count_copies, pick
 from megatron_moe_ext.placement.swaps import TOTAL, ThriftySwapper
-from megatron_moe_ext.placement.table import count_copies, pick
 
 _MOST_AT_ONCE = 8
 _LEAST_SWAPS = 1000  # How many swaps a bin weighs up in a round, where there are that many.
@@ -139,7 +139,7 @@ def _equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _repeated(bins: np.ndarray) -> np.ndarray:
     """The slots `[N, B, K]` whose expert is also in an earlier slot of the bin."""
     earlier = np.tri(bins.shape[2], k=-1, dtype=bool)[..., None, None]
-    return (_equal(bins, bins) & earlier).any(1).transpose(1, 2, 0)
+    return np.moveaxis(np.any(_equal(bins, bins) & earlier, 1), 0, 2)
 
 
 def match(overlap: np.ndarray) -> np.ndarray:
@@ -165,7 +165,7 @@ def reorder_bins(new: np.ndarray, old: np.ndarray, num_experts: int) -> np.ndarr
 
 def _arrivals(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     """The slots `[N, B, K]` of `new` whose expert is not in that bin of `old`."""
-    return ~_equal(new, old).any(1).transpose(1, 2, 0)
+    return ~np.moveaxis(np.any(_equal(new, old), 1), 0, 2)
 
 
 def keep_slots(new: np.ndarray, old: np.ndarray) -> np.ndarray:

@@ -9,18 +9,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import layer_numbers, load_array, slots_per_rank, whole_number
-from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.files import PathLike, read_document
-from megatron_moe_ext.loads import peak_over_mean
-from megatron_moe_ext.placement.formats import ascend, reader_for, writer_for
-from megatron_moe_ext.placement.table import (
-    FileContents,
-    SlotTable,
-    count_copies,
-    distinct_by_rank,
-    rank_loads,
+from megatron_moe_ext.checks import (
+    MAX_LAYERS,
+    MAX_RANKS,
+    MAX_SLOTS,
+    layer_numbers,
+    load_array,
+    whole_number,
 )
+from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.files import PathLike
+from megatron_moe_ext.loads import peak_over_mean
+from megatron_moe_ext.placement.formats import read_contents, writer_for
+from megatron_moe_ext.placement.rows import count_copies, rank_loads
+from megatron_moe_ext.placement.table import FileContents, SlotTable, all_rows, distinct_by_rank
 
 
 class Placement(SlotTable):
@@ -29,6 +31,7 @@ class Placement(SlotTable):
     `layers` gives the model's own number, from 0, of each row, and `num_model_layers` counts the
     dense layers too. Either is None where it is unknown; neither is ever guessed. A table with
     `num_model_layers` rows and no `layers` has a row for every layer, dense or not.
+    `mtp_rows` `[MTP layers, S]` are for the layers after the model's last, and only files use them.
     """
 
     @classmethod
@@ -46,9 +49,15 @@ class Placement(SlotTable):
         `num_experts` counts routed experts. Shared ones get the ids after them, and one more slot
         on every rank, which they take in turn.
         """
-        experts = whole_number("num_experts", num_experts)
-        ranks = np.arange(whole_number("num_ranks", num_ranks))
-        size = slots_per_rank(experts + whole_number("num_redundant", num_redundant, 0), num_ranks)
+        experts = whole_number("num_experts", num_experts, most=MAX_SLOTS)
+        ranks = np.arange(whole_number("num_ranks", num_ranks, most=MAX_RANKS))
+        slots = experts + whole_number("num_redundant", num_redundant, 0, most=MAX_SLOTS - experts)
+        size, left = divmod(slots, len(ranks))
+        if left:
+            raise MoeExtError(
+                f"{slots} slots do not divide over {num_ranks} ranks. Choose num_redundant so that "
+                f"they do, such as {-experts % num_ranks}."
+            )
         if size > experts:
             raise MoeExtError(
                 f"A rank would have {size} slots for {experts} experts. Lower num_redundant."
@@ -63,7 +72,9 @@ class Placement(SlotTable):
         by_rank = (first[:, None] + np.arange(size)) % experts
         if num_shared_experts:
             by_rank = np.column_stack([by_rank, experts + ranks % num_shared_experts])
-        table = np.tile(by_rank.ravel(), (whole_number("num_layers", num_layers), 1))
+        table = np.tile(
+            by_rank.ravel(), (whole_number("num_layers", num_layers, most=MAX_LAYERS), 1)
+        )
         return cls(table, num_ranks=num_ranks)
 
     @classmethod
@@ -75,34 +86,20 @@ class Placement(SlotTable):
         num_experts: int | None = None,
         layers: Iterable[int] | None = None,
         num_model_layers: int | None = None,
+        num_mtp_layers: int = 0,
     ) -> "Placement":
         """Read a file of any format that `save` writes. The content decides which it is.
 
         Only vllm-ascend's files record `num_ranks`. `layers` names the model's MoE layers: it
         picks their rows, or numbers the rows of a vllm-ascend file. What both you and the file
-        state must agree.
+        state must agree. TensorRT-LLM's layers from `num_model_layers` on become `mtp_rows`, and
+        so do the last `num_mtp_layers` rows of a vllm-ascend file.
         """
-        document = read_document(path)
+        found = read_contents(path)
         with naming(path):
-            reader = reader_for(document)
-            found: FileContents = reader.read(document)
-            num_ranks = _agreed("num_ranks", num_ranks, found.num_ranks)
-            if num_ranks is None:
-                raise MoeExtError(
-                    "this format does not record the number of ranks. Pass num_ranks."
-                )
-            numbers = None if layers is None else layer_numbers(layers, None)
-            num_model_layers = _agreed("num_model_layers", num_model_layers, found.num_model_layers)
-            placement = Placement(
-                found.table if numbers is None else found.rows_of(numbers),
-                num_ranks=num_ranks,
-                num_experts=_agreed("num_experts", num_experts, found.num_experts),
-                layers=numbers or found.layers,
-                num_model_layers=num_model_layers,
+            return from_contents(
+                found, num_ranks, num_experts, layers, num_model_layers, num_mtp_layers
             )
-            if reader is ascend:
-                distinct_by_rank(placement)
-        return placement
 
     def save(self, path: PathLike, format: str) -> None:
         """Write atomically, as "trtllm", "sglang", "ascend" or "fastdeploy"."""
@@ -120,6 +117,7 @@ class Placement(SlotTable):
             num_model_layers=self.num_model_layers
             if num_model_layers is None
             else num_model_layers,
+            mtp_rows=self.mtp_rows,
         )
 
     def imbalance(self, load: ArrayLike) -> np.ndarray:
@@ -133,7 +131,7 @@ class Placement(SlotTable):
 
     def expert_map(self, rank: int) -> np.ndarray:
         """vllm-ascend's int32 `[L, E]`: each expert's slot within `rank`, or -1."""
-        local = distinct_by_rank(self)[:, self._rank(rank)]
+        local = distinct_by_rank(self)[: len(self.slot_to_expert), self._rank(rank)]
         result = np.full((len(local), self.num_experts), -1, np.int32)
         np.put_along_axis(result, local, np.arange(local.shape[1]), axis=1)
         return result
@@ -162,8 +160,8 @@ class Placement(SlotTable):
         )
 
     def _key(self) -> tuple[object, ...]:
-        table = self.slot_to_expert
-        return table.shape, table.tobytes(), self.num_ranks, self.layers, self.num_model_layers
+        shape, rows = self.slot_to_expert.shape, all_rows(self).tobytes()
+        return shape, rows, self.num_ranks, self.layers, self.num_model_layers
 
     def _rank(self, rank: int) -> int:
         if whole_number("rank", rank, 0) >= self.num_ranks:
@@ -171,8 +169,39 @@ class Placement(SlotTable):
         return rank
 
 
+def from_contents(
+    found: FileContents,
+    num_ranks: int | None,
+    num_experts: int | None,
+    layers: Iterable[int] | None,
+    num_model_layers: int | None,
+    num_mtp_layers: int,
+) -> Placement:
+    """`Placement.load` of a file that has been read."""
+    num_ranks = _agreed("num_ranks", num_ranks, found.num_ranks)
+    if num_ranks is None:
+        raise MoeExtError("this format does not record the number of ranks. Pass num_ranks.")
+    num_model_layers = _agreed("num_model_layers", num_model_layers, found.num_model_layers)
+    table, numbers, mtp_rows = found.select(
+        None if layers is None else layer_numbers(layers, None),
+        num_model_layers,
+        whole_number("num_mtp_layers", num_mtp_layers, 0),
+    )
+    placement = Placement(
+        table,
+        num_ranks=num_ranks,
+        num_experts=_agreed("num_experts", num_experts, found.num_experts),
+        layers=numbers,
+        num_model_layers=num_model_layers,
+        mtp_rows=mtp_rows,
+    )
+    if found.distinct:
+        distinct_by_rank(placement)
+    return placement
+
+
 def _agreed(name: str, given: int | None, found: int | None) -> int | None:
-    if None not in (given, found) and given != found:
+    if given is not None and found not in (None, given := whole_number(name, given)):
         raise MoeExtError(
             f"the file has {name}={found}, not {given}. Give a file for this model and engine."
         )

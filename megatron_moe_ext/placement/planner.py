@@ -8,18 +8,18 @@ is `[L, S]` expert ids, and `homes` is `[L, N, G / N]`, the groups of each node.
 """
 
 import warnings
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import load_array, slots_per_rank, whole_number
+from megatron_moe_ext.checks import MAX_LAYERS, brief, load_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.placement.bins import fill
+from megatron_moe_ext.placement.cluster import Cluster
 from megatron_moe_ext.placement.moves import keep_slots, match, refill, reorder_bins
 from megatron_moe_ext.placement.placement import Placement
+from megatron_moe_ext.placement.rows import count_copies, pick, rank_loads
 from megatron_moe_ext.placement.swaps import TOTAL
-from megatron_moe_ext.placement.table import count_copies, pick, rank_loads
 
 # A warm start may leave the busiest rank this far above a new plan's. Less costs many more moves.
 _SLACK = 0.009
@@ -36,19 +36,23 @@ def plan_placement(
     num_nodes: int = 1,
     num_groups: int = 1,
     previous: Placement | None = None,
+    num_mtp_layers: int = 0,
 ) -> Placement:
     """Place experts so that the busiest rank has little load, and no rank has an expert twice.
 
     `load` is `[MoE layers, experts]`: an array, a tensor or lists. Copies of an expert are taken
     to share its load evenly. With several nodes and groups, each group of consecutive experts
     stays on one node. With `previous`, few slots change, an expert that stays on a rank keeps
-    its slot, and the result has `previous`'s layer numbers.
+    its slot, and the result has `previous`'s layer numbers and MTP rows. Rows for even load are
+    added to those until there are `num_mtp_layers`.
     """
     load = load_array("load", load)
     if load.ndim != 2:
         raise MoeExtError(
             f"load has the shape {list(load.shape)}. Give [layers, experts], summed over steps."
         )
+    whole_number("The number of layers in load", len(load), most=MAX_LAYERS)
+    num_mtp_layers = whole_number("num_mtp_layers", num_mtp_layers, 0, most=MAX_LAYERS)
     cluster = Cluster.checked(load.shape[1], num_ranks, num_slots, num_nodes, num_groups)
     if previous is not None:
         if not isinstance(previous, Placement):
@@ -56,7 +60,7 @@ def plan_placement(
         cluster.check_fits(previous, len(load), "previous")
     idle = np.asarray(~load.any(1))
     if idle.any():
-        where = "every layer" if idle.all() else f"rows {np.flatnonzero(idle).tolist()}"
+        where = "every layer" if idle.all() else f"rows {brief(np.flatnonzero(idle).tolist())}"
         outcome = "assumes even load" if previous is None else "keeps the previous placement"
         warnings.warn(
             f"The load is all zero in {where}, so the plan {outcome} there. Check the recording, "
@@ -65,79 +69,25 @@ def plan_placement(
             stacklevel=2,
         )
     load = _as_integers(np.where(idle[:, None], 1.0, load))
-    if previous is None:
-        return Placement(_plan(load, cluster), num_ranks=num_ranks, num_experts=cluster.experts)
+    table = np.empty((len(load), cluster.slots), np.int64)
+    for start in range(0, len(load), cluster.layers_at_once):
+        part = slice(start, start + cluster.layers_at_once)
+        table[part] = _plan(load[part], cluster)
+        if previous is not None:
+            old = previous.slot_to_expert[part]
+            table[part] = _replan(load[part], cluster, old, table[part], idle[part])
+    mtp_rows = table[:0] if previous is None else previous.mtp_rows
+    if (lacking := num_mtp_layers - len(mtp_rows)) > 0:
+        even = _plan(_as_integers(np.ones((1, cluster.experts))), cluster)
+        mtp_rows = np.vstack([mtp_rows, even.repeat(lacking, axis=0)])
     return Placement(
-        _replan(load, cluster, previous.slot_to_expert, idle),
+        table,
         num_ranks=num_ranks,
         num_experts=cluster.experts,
-        layers=previous.layers,
-        num_model_layers=previous.num_model_layers,
+        layers=None if previous is None else previous.layers,
+        num_model_layers=None if previous is None else previous.num_model_layers,
+        mtp_rows=mtp_rows,
     )
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """The sizes of a plan."""
-
-    experts: int
-    ranks: int
-    slots: int
-    nodes: int
-    groups: int
-
-    @classmethod
-    def checked(cls, experts: int, ranks: int, slots: int, nodes: int, groups: int) -> "Cluster":
-        experts = whole_number("num_experts", experts)
-        ranks, slots = whole_number("num_ranks", ranks), whole_number("num_slots", slots)
-        nodes, groups = whole_number("num_nodes", nodes), whole_number("num_groups", groups)
-        size = slots_per_rank(slots, ranks)
-        if slots < experts:
-            raise MoeExtError(
-                f"{slots} slots cannot hold {experts} experts. num_slots counts the slots of all "
-                f"ranks together: use at least {experts + -experts % ranks}."
-            )
-        if ranks % nodes:
-            raise MoeExtError(f"{ranks} ranks do not divide over {nodes} nodes. Check num_nodes.")
-        if experts % groups:
-            raise MoeExtError(
-                f"{experts} experts do not divide into {groups} groups. Check num_groups."
-            )
-        if groups > 1 and groups % nodes:
-            warnings.warn(
-                f"{groups} expert groups do not divide over {nodes} nodes, so the plan is global "
-                "and a group may span nodes. Use one node to ask for that.",
-                MoeExtWarning,
-                stacklevel=3,
-            )
-        if nodes == 1 or groups % nodes:
-            nodes = groups = 1
-        if size > experts // nodes:
-            raise MoeExtError(
-                f"A rank has {size} slots and only {experts // nodes} experts to choose from, so "
-                f"it would hold one twice. Use at most {experts // nodes * ranks} slots."
-            )
-        return cls(experts, ranks, slots, nodes, groups)
-
-    def check_fits(self, placement: Placement, num_layers: int, name: str) -> None:
-        found = *placement.slot_to_expert.shape, placement.num_ranks, placement.num_experts
-        wanted = num_layers, self.slots, self.ranks, self.experts
-        for what, has, needs in zip(
-            ("layers", "slots", "ranks", "experts"), found, wanted, strict=True
-        ):
-            if has != needs:
-                raise MoeExtError(
-                    f"{name} has {has} {what}, but this plan has {needs}. Give a placement of "
-                    "the same model and sizes, or plan without one."
-                )
-
-    @property
-    def node_shape(self) -> tuple[int, int]:
-        """Ranks per node and slots per rank."""
-        return self.ranks // self.nodes, self.slots // self.ranks
-
-    def group_load(self, load: np.ndarray) -> np.ndarray:
-        return load.reshape(len(load), self.groups, -1).sum(2)
 
 
 class _Nodes:
@@ -172,9 +122,11 @@ def _plan(load: np.ndarray, cluster: Cluster) -> np.ndarray:
     return nodes.table(fill(nodes.load, *cluster.node_shape, together=cluster.nodes))
 
 
-def _replan(load: np.ndarray, cluster: Cluster, old: np.ndarray, idle: np.ndarray) -> np.ndarray:
-    """Per layer, a table near `old` that is about as good as a new plan, or else that plan."""
-    best, rest = _plan(load, cluster), np.arange(len(load))
+def _replan(
+    load: np.ndarray, cluster: Cluster, old: np.ndarray, fresh: np.ndarray, idle: np.ndarray
+) -> np.ndarray:
+    """Per layer, a table near `old` that is about as good as `fresh`, or else `fresh` itself."""
+    best, rest = fresh.copy(), np.arange(len(load))
     limit = np.where(idle, TOTAL, rank_loads(best, load, cluster.ranks).max(1)) * (1 + _SLACK)
     for margin, reserve in _TRIES:
         table = _repair(load[rest], cluster, old[rest], limit[rest], margin, reserve)

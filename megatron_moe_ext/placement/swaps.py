@@ -7,7 +7,7 @@ pairs of a `full` and an `empty` bin, and a pair's swaps are `[K of full, K of e
 
 import numpy as np
 
-from megatron_moe_ext.placement.table import pick, rising
+from megatron_moe_ext.placement.rows import pick, rising
 
 TOTAL = 1 << 26  # The most that a problem's load may add up to. It leaves int32 room for _BLOCKED.
 _BLOCKED = np.int32(2 * TOTAL)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.placement.cluster import Cluster
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.placement.planner import plan_placement
 from tests.support.data import public_file
@@ -81,6 +82,47 @@ def test_plans_are_valid_and_repeatable(seed):
         assert warm == plan_placement(later, **sizes, previous=previous)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_warm_plans_on_many_ranks_are_valid(seed):
+    rng = np.random.default_rng(seed)
+    nodes, size = 1 + seed % 2, int(rng.integers(2, 8))
+    sizes = {"num_ranks": 40, "num_slots": 40 * size, "num_nodes": nodes, "num_groups": 4}
+    load = np.floor(rng.lognormal(2, [0.3, 1, 4][seed % 3], (3, 64))) + 1
+    table = rng.permuted(np.tile(np.arange(40 * size) % 64, (3, 1)), axis=1)
+    previous = Placement(table, num_ranks=40)
+    warm = plan_placement(load, **sizes, previous=previous)
+    assert_valid(warm, 64, **sizes)
+    assert_stayers_keep_their_slots(warm, previous)
+    best = imbalances(plan_placement(load, **sizes), load)
+    assert (imbalances(warm, load) <= best * 1.00901).all()
+    assert plan_placement(load, **sizes, previous=warm) == warm
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "slots", "most_moved"),
+    [((16, 256), 32, 288, 0.125), ((3, 384), 320, 1280, 0.21)],
+)
+def test_large_drift_moves_about_one_slot_a_rank(shape, ranks, slots, most_moved):
+    rng, sizes = np.random.default_rng(0), {"num_ranks": ranks, "num_slots": slots}
+    load = rng.lognormal(0, 1, shape)
+    later, cold = load * rng.lognormal(0, 0.3, shape), plan_placement(load, **sizes)
+    warm = plan_placement(later, **sizes, previous=cold)
+    assert_valid(warm, shape[1], **sizes)
+    assert imbalances(warm, later).mean() < 1.016
+    assert (warm.slot_to_expert != cold.slot_to_expert).mean() <= most_moved
+
+
+def test_a_layer_is_planned_alike_whatever_is_planned_with_it(monkeypatch):
+    load, later = np.random.default_rng(0).lognormal(0, 1, (2, 3, 64))
+    later[1] = 0
+    sizes = {"num_ranks": 16, "num_slots": 96}
+    sizes["previous"] = plan_placement(load, **sizes)
+    with pytest.warns(MoeExtWarning, match="all zero"):
+        together = plan_placement(later, **sizes)
+        monkeypatch.setattr(Cluster, "layers_at_once", 2)
+        assert plan_placement(later, **sizes) == together
+
+
 def test_a_hot_expert_gets_one_copy_per_rank():
     table = plan_placement([[90, 5, 5]], num_ranks=2, num_slots=6).slot_to_expert[0]
     assert sorted(table[:3]) == sorted(table[3:]) == [0, 1, 2]
@@ -119,7 +161,7 @@ def test_real_loads():
     assert_valid(cold, 256, **sizes)
     assert imbalances(cold, short).mean() <= 1.001
     noisy = short.numpy() * np.random.default_rng(0).lognormal(0, 0.05, short.shape)
-    for load, most_moved in (noisy, 0.08), (long, 0.15):
+    for load, most_moved in (noisy, 0.067), (long, 0.112):
         warm = plan_placement(load, **sizes, previous=cold)
         assert_valid(warm, 256, **sizes)
         assert imbalances(warm, load).mean() <= 1.01

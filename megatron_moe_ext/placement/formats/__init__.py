@@ -1,15 +1,18 @@
 """Placement files of the serving engines.
 
 Each engine's module has `KEY`, which marks its files, `SUFFIXES`, the endings that they may
-have, `read(document) -> FileContents` and `write(placement, path)`.
+have, `read(document) -> FileContents` and `write(placement, path)`. Its `flags(placement, path)`
+start the engine with that file, and its `NOTE` says what else the engine needs.
 """
 
+import os
 from pathlib import Path
 from types import ModuleType
 
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike
+from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.files import PathLike, read_document
 from megatron_moe_ext.placement.formats import ascend, fastdeploy, sglang, trtllm
+from megatron_moe_ext.placement.table import FileContents
 
 FORMATS = {"trtllm": trtllm, "sglang": sglang, "ascend": ascend, "fastdeploy": fastdeploy}
 
@@ -19,7 +22,7 @@ def writer_for(path: PathLike | None, format: str) -> ModuleType:
     if format not in FORMATS:
         raise MoeExtError(f"There is no format {format!r}. Use one of {', '.join(FORMATS)}.")
     module = FORMATS[format]
-    if path is not None and Path(path).is_dir():
+    if path is not None and os.path.isdir(path):
         raise MoeExtError(f"{path} is a folder. Give the name of the placement file.")
     if path is not None and Path(path).suffix not in module.SUFFIXES:
         raise MoeExtError(
@@ -29,10 +32,12 @@ def writer_for(path: PathLike | None, format: str) -> ModuleType:
     return module
 
 
-def reader_for(document: dict[str, object]) -> ModuleType:
-    """The module of the format whose key `document` has."""
-    for module in FORMATS.values():
-        if module.KEY in document:
-            return module
-    keys = ", ".join(module.KEY for module in FORMATS.values())
-    raise MoeExtError(f"not a placement. Give a file with one of the keys {keys}.")
+def read_contents(path: PathLike) -> FileContents:
+    """Read a placement file in the format whose key it has."""
+    document = read_document(path)
+    with naming(path):
+        for module in FORMATS.values():
+            if module.KEY in document:
+                return module.read(document)
+        keys = ", ".join(module.KEY for module in FORMATS.values())
+        raise MoeExtError(f"not a placement. Give a file with one of the keys {keys}.")

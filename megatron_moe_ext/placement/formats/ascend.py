@@ -1,16 +1,18 @@
-"""vllm-ascend's `expert_map_path`. Rows are the MoE layers in order, and go by position."""
+"""vllm-ascend's `expert_map_path`. Rows are the MoE and then the MTP layers, by position."""
 
+import json
 import warnings
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.checks import id_array
+from megatron_moe_ext.checks import brief, id_array
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import write_document
 from megatron_moe_ext.placement.table import FileContents, SlotTable, distinct_by_rank
 
 KEY = "layer_list"
 SUFFIXES = (".json",)
+NOTE = "Its tensor and data parallel sizes must multiply to {ranks}."
 
 
 def read(document: dict[str, Any]) -> FileContents:
@@ -20,12 +22,13 @@ def read(document: dict[str, Any]) -> FileContents:
         experts = [[device["device_expert"] for device in layer] for layer in devices]
     except (KeyError, TypeError, IndexError):
         raise MoeExtError(
-            f"each entry of {KEY} needs a device_list, and each entry of that a device_expert."
+            f"each entry of {KEY} needs a device_list, and each entry of that a device_expert. "
+            "Add what is missing."
         ) from None
     table = id_array("device_expert", experts, "layers", "devices", "slots")
     if document.get("moe_layer_count") != len(table):
         raise MoeExtError(
-            f"moe_layer_count is {document.get('moe_layer_count')!r}, but {KEY} has "
+            f"moe_layer_count is {brief(document.get('moe_layer_count'))}, but {KEY} has "
             f"{len(table)} layers. Make them equal."
         )
     if not _in_order(layers, "layer_id") or not all(_in_order(d, "device_id") for d in devices):
@@ -35,7 +38,7 @@ def read(document: dict[str, Any]) -> FileContents:
             MoeExtWarning,
             stacklevel=3,
         )
-    return FileContents(table.reshape(len(table), -1), num_ranks=table.shape[1])
+    return FileContents(table.reshape(len(table), -1), num_ranks=table.shape[1], distinct=True)
 
 
 def _in_order(entries: list[dict[str, Any]], key: str) -> bool:
@@ -59,3 +62,9 @@ def write(placement: SlotTable, path: Path) -> None:
         for position, ranks in enumerate(distinct_by_rank(placement).tolist())
     ]
     write_document(path, {"moe_layer_count": len(layers), KEY: layers})
+
+
+def flags(placement: SlotTable, path: Path) -> list[str]:
+    # The engine takes the number of redundant experts from the map.
+    config = {"eplb_config": {"expert_map_path": str(path)}}
+    return ["--enable-expert-parallel", "--additional-config", json.dumps(config)]

@@ -3,6 +3,7 @@
 Shapes: M = model layers, E = experts, S = slots.
 """
 
+import json
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,21 @@ import numpy as np
 from megatron_moe_ext.checks import id_array
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import write_document
-from megatron_moe_ext.placement.table import FileContents, SlotTable, count_copies, model_rows
+from megatron_moe_ext.placement.rows import count_copies
+from megatron_moe_ext.placement.table import (
+    FileContents,
+    SlotTable,
+    model_rows,
+    num_redundant,
+    warn_of_mtp_rows,
+)
 
 KEY = "ep_rank_to_expert_id_list"
 SUFFIXES = (".json",)
+NOTE = (
+    "On {ranks} ranks, these flags give it tables of this size. We know of no flag that makes it "
+    "read the file."
+)
 
 
 class Tables(NamedTuple):
@@ -68,3 +80,9 @@ def write(placement: SlotTable, path: Path, counts: np.ndarray | None = None) ->
         "meta_file_name": str(path),
     }
     write_document(path, document)
+    warn_of_mtp_rows(placement, path)
+
+
+def flags(placement: SlotTable, path: Path) -> list[str]:
+    config = {"redundant_experts_num": num_redundant(placement)}
+    return ["--enable-expert-parallel", "--enable-eplb", "--eplb-config", json.dumps(config)]

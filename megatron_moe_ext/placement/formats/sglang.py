@@ -4,10 +4,17 @@ from pathlib import Path
 
 from megatron_moe_ext.checks import id_array
 from megatron_moe_ext.files import write_document
-from megatron_moe_ext.placement.table import FileContents, SlotTable, model_rows
+from megatron_moe_ext.placement.table import (
+    FileContents,
+    SlotTable,
+    model_rows,
+    num_redundant,
+    warn_of_mtp_rows,
+)
 
 KEY = "physical_to_logical_map"
 SUFFIXES = (".json", ".pt")
+NOTE = "Its --tp-size must be a multiple of {ranks}."
 
 
 def read(document: dict[str, object]) -> FileContents:
@@ -18,3 +25,12 @@ def read(document: dict[str, object]) -> FileContents:
 def write(placement: SlotTable, path: Path) -> None:
     # SGLang passes the keys on as arguments, so there can be no others.
     write_document(path, {KEY: model_rows(placement)})
+    warn_of_mtp_rows(placement, path)
+
+
+def flags(placement: SlotTable, path: Path) -> list[str]:
+    return [
+        *("--ep-size", str(placement.num_ranks)),
+        *("--ep-num-redundant-experts", str(num_redundant(placement))),
+        *("--init-expert-location", str(path)),
+    ]

@@ -3,13 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.checks import id_array, layer_numbers
+from megatron_moe_ext.checks import brief, id_array, layer_numbers
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import write_file
-from megatron_moe_ext.placement.table import FileContents, SlotTable, row_layers
+from megatron_moe_ext.placement.table import (
+    FileContents,
+    SlotTable,
+    all_rows,
+    model_layers,
+    row_layers,
+)
 
 KEY = "initial_global_assignments"
 SUFFIXES = (".yaml", ".yml")
+NOTE = """Its --tp_size must be a multiple of {ranks}, and its --config file needs:
+  enable_attention_dp: true
+  moe_config:
+    load_balancer: {path}"""
 
 
 def read(document: dict[str, Any]) -> FileContents:
@@ -21,16 +31,23 @@ def read(document: dict[str, Any]) -> FileContents:
     table = id_array(KEY, [rows[layer] for layer in layers], "layers", "slots")
     if str(document.get("num_slots")) != str(table.shape[1]):
         raise MoeExtError(
-            f"num_slots is {document.get('num_slots')!r}, but each layer lists {table.shape[1]} "
-            "slots. Make them equal."
+            f"num_slots is {brief(document.get('num_slots'))}, but each layer lists "
+            f"{table.shape[1]} slots. Make them equal."
         )
     return FileContents(table, layers=layers)
 
 
 def write(placement: SlotTable, path: Path) -> None:
+    table, layers = all_rows(placement), list(row_layers(placement))
+    if count := len(placement.mtp_rows):
+        first = model_layers(placement, "numbers MTP layers after all others")
+        layers += range(first, first + count)
     # No ep_size: the engine's config class rejects keys that it does not know.
-    table = placement.slot_to_expert
     lines = [f"num_slots: {table.shape[1]}", "layer_updates_per_iter: 0", f"{KEY}:"]
-    for layer, row in zip(row_layers(placement), table.tolist(), strict=True):
+    for layer, row in zip(layers, table.tolist(), strict=True):
         lines.append(f"  {layer}: {row}")
     write_file(path, "".join(f"{line}\n" for line in lines).encode())
+
+
+def flags(placement: SlotTable, path: Path) -> list[str]:
+    return ["--ep_size", str(placement.num_ranks)]

@@ -1,0 +1,89 @@
+"""The sizes of a plan: an engine's ranks, slots and nodes, and a model's experts and groups."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS, whole_number
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.placement.table import SlotTable
+
+
+@dataclass(frozen=True)
+class Cluster:
+    experts: int
+    ranks: int
+    slots: int
+    nodes: int
+    groups: int
+
+    @classmethod
+    def checked(cls, experts: int, ranks: int, slots: int, nodes: int, groups: int) -> "Cluster":
+        experts = whole_number("num_experts", experts, most=MAX_SLOTS)
+        ranks = whole_number("num_ranks", ranks, most=MAX_RANKS)
+        slots = whole_number("num_slots", slots, most=MAX_SLOTS)
+        nodes, groups = whole_number("num_nodes", nodes), whole_number("num_groups", groups)
+        if ranks % nodes:
+            raise MoeExtError(
+                f"{ranks} ranks do not divide over {nodes} nodes. Give a divisor as num_nodes, "
+                f"such as {math.gcd(ranks, nodes)}."
+            )
+        if experts % groups:
+            raise MoeExtError(
+                f"{experts} experts do not divide into {groups} groups. Give a divisor as "
+                f"num_groups, such as {math.gcd(experts, groups)}."
+            )
+        if groups > 1 and groups % nodes:
+            warnings.warn(
+                f"{groups} expert groups do not divide over {nodes} nodes, so the plan is global "
+                "and a group may span nodes. Use one node to ask for that.",
+                MoeExtWarning,
+                stacklevel=3,
+            )
+        if nodes == 1 or groups % nodes:
+            nodes = groups = 1
+        least, most = experts + -experts % ranks, experts // nodes * ranks
+        if slots < experts:
+            raise MoeExtError(
+                f"{slots} slots cannot hold {experts} experts. num_slots counts the slots of all "
+                f"ranks together: use at least {least}."
+            )
+        if slots > most:
+            raise MoeExtError(
+                f"A rank has only {experts // nodes} experts to choose from, so with {slots} as "
+                f"num_slots it would hold one twice. Use at most {most} slots."
+            )
+        if slots % ranks:
+            raise MoeExtError(
+                f"{slots} slots do not divide over {ranks} ranks. Give a multiple of the ranks as "
+                f"num_slots, such as {max(slots - slots % ranks, least)}."
+            )
+        return cls(experts, ranks, slots, nodes, groups)
+
+    def check_fits(self, placement: SlotTable, num_layers: int, name: str) -> None:
+        found = *placement.slot_to_expert.shape, placement.num_ranks, placement.num_experts
+        wanted = num_layers, self.slots, self.ranks, self.experts
+        for what, has, needs in zip(
+            ("layers", "slots", "ranks", "experts"), found, wanted, strict=True
+        ):
+            if has != needs:
+                raise MoeExtError(
+                    f"{name} has {has} {what}, but this plan has {needs}. Give a placement of "
+                    "the same model and sizes, or plan without one."
+                )
+
+    @property
+    def node_shape(self) -> tuple[int, int]:
+        """Ranks per node and slots per rank."""
+        return self.ranks // self.nodes, self.slots // self.ranks
+
+    @property
+    def layers_at_once(self) -> int:
+        """How many layers to plan together, so that the largest arrays stay at some 100 MB."""
+        per_slot = max(self.ranks, self.slots // self.ranks, self.groups)
+        return max((1 << 25) // (self.slots * per_slot), 1)
+
+    def group_load(self, load: np.ndarray) -> np.ndarray:
+        return load.reshape(len(load), self.groups, -1).sum(2)
