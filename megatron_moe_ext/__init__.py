@@ -6,4 +6,7 @@ imports neither Megatron nor torch.
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+from megatron_moe_ext import errors
+
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = errors.explaining_imports()(_load)

@@ -1,5 +1,6 @@
 """The one exception and the one warning that this package raises at its users."""
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,33 @@ class MoeExtError(ValueError):
 
 class MoeExtWarning(UserWarning):
     """Something that deserves a look but does not stop the job."""
+
+
+class _NotInstalled(MoeExtError, ImportError):
+    pass
+
+
+@contextmanager
+def explaining_imports() -> Iterator[None]:
+    """Installing this package brings neither torch nor Megatron. Say how to get them."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "megatron", "megatron.core"):
+            raise
+        raise _NotInstalled(
+            f"This needs {'torch' if error.name == 'torch' else 'megatron-core'}, which is not "
+            "installed. Use your trainer's environment, or run: pip install \"megatron-core>=0.16,"
+            '<0.22" "torch>=2.6"'
+        ) from None
+
+
+def require_megatron() -> None:
+    """Without importing it, which takes seconds."""
+    with explaining_imports():
+        for name in ("torch", "megatron.core"):
+            if importlib.util.find_spec(name) is None:
+                raise ModuleNotFoundError(name=name)
 
 
 @contextmanager

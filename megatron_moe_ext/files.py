@@ -19,7 +19,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.nodes import Node
 
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, explaining_imports
 
 PathLike = str | os.PathLike[str]
 
@@ -132,6 +132,7 @@ def read_yaml(path: PathLike) -> Any:
     raise MoeExtError(f"{path}: not valid YAML ({cause:.500}). Correct it there.")
 
 
+@explaining_imports()
 def read_torch(path: PathLike) -> Any:
     import torch
 
@@ -191,6 +192,7 @@ def require_writable(folder: PathLike) -> None:
         ) from None
 
 
+@explaining_imports()
 def write_document(path: Path, document: dict[str, Any]) -> None:
     """Write a dict of plain values and arrays: with torch if `path` ends in .pt, else as JSON."""
     if path.suffix == ".pt":

@@ -2,5 +2,5 @@
 # Installs the package into .venv and runs `moe-ext demo`.
 . "$(dirname "$0")/_environment.sh"
 
-install -e .
+install -e ".[megatron]"
 "$python" -m megatron_moe_ext demo "$@"

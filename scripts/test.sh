@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the package into .venv and runs the tests. Arguments go to pytest.
+# Installs the package into .venv and runs the tests in two processes. Arguments go to pytest, so
+# `-n 0` runs them in one.
 . "$(dirname "$0")/_environment.sh"
 
 install -e ".[test]"
-"$python" -m pytest --quiet "$@"
+"$python" -m pytest --quiet --numprocesses 2 --dist worksteal "$@"

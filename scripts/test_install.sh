@@ -3,7 +3,7 @@
 # the checkout.
 . "$(dirname "$0")/_environment.sh"
 
-install -e .
+install -e ".[megatron]"
 checkout=$PWD scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 git clone --quiet . "$scratch/clone"

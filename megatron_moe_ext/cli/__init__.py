@@ -6,7 +6,7 @@ import warnings
 import click
 
 from megatron_moe_ext.cli.output import note
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, explaining_imports
 
 _COMMANDS = ["run", "demo", "replay", "train", "check", "stats", "plan", "compare"]
 
@@ -26,7 +26,8 @@ class _Commands(click.Group):
             warnings.simplefilter("default", MoeExtWarning)
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
             try:
-                return super().invoke(ctx)
+                with explaining_imports():
+                    return super().invoke(ctx)
             except MoeExtError as error:
                 note(f"Error: {error}")
                 ctx.exit(2)

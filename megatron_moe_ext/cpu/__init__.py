@@ -6,12 +6,13 @@ import os
 import torch
 
 from megatron_moe_ext.cpu import collectives, cuda, imports
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, explaining_imports
 
 __all__ = ["enable"]
 
 
 @functools.cache
+@explaining_imports()
 def enable() -> None:
     """Send Megatron's CUDA calls to the CPU for the rest of this process.
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, require_megatron
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.settings import Job, TrainJob
@@ -28,6 +28,7 @@ def launch(jobs: Sequence[Job], on_event: Callable[[Event], None], *, cpu_ok: bo
 
     `cpu_ok` allows the CPU on a machine that has too few GPUs.
     """
+    require_megatron()
     layout, is_rank = jobs[0].parallel, "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
     ranks = int(os.environ["WORLD_SIZE"]) if is_rank else layout.ranks or layout.min_ranks
     for job in jobs:

@@ -51,7 +51,7 @@ def test_a_step_that_fails_on_one_rank_fails_on_all(setup, culprit, cause):
         return outcomes, moe.step_number
 
     me = dist.get_rank
-    assert ranks.run(setup.world, rank, timeout=30) == [([True] * 3, 2)] * setup.world
+    assert ranks.run(setup.world, rank, timeout=60) == [([True] * 3, 2)] * setup.world
 
 
 def test_an_error_is_not_held_back_by_ranks_that_are_stuck():
@@ -60,7 +60,7 @@ def test_an_error_is_not_held_back_by_ranks_that_are_stuck():
     def rank():
         setup = Setup(ep=2)
         parallel_state.initialize_model_parallel(
-            expert_model_parallel_size=2, distributed_timeout_minutes=0.05
+            expert_model_parallel_size=2, distributed_timeout_minutes=0.15
         )
         models.tensor_parallel.model_parallel_cuda_manual_seed(0)
         ext.apply_patches()
@@ -71,7 +71,7 @@ def test_an_error_is_not_held_back_by_ranks_that_are_stuck():
             model(**batch.inputs)
         return first.type, time.monotonic()
 
-    (stuck, later), (culprit, sooner) = ranks.run(2, rank, timeout=30)
+    (stuck, later), (culprit, sooner) = ranks.run(2, rank, timeout=60)
     assert culprit is ext.MoeExtError and issubclass(stuck, RuntimeError) and sooner < later
 
 
@@ -90,7 +90,7 @@ def test_a_fault_on_one_rank_stops_attach_and_gather_on_all():
         with refused("one Routes per sequence"):
             ext.attach(model).gather([] if me > 1 else routes)
 
-    ranks.run(4, rank, timeout=30)
+    ranks.run(4, rank, timeout=60)
 
 
 def test_statistics_that_only_one_rank_asks_for(tmp_path):
@@ -100,7 +100,7 @@ def test_statistics_that_only_one_rank_asks_for(tmp_path):
         model = models.with_ddp(models.build(setup), setup)
         training.forward_backward(model, training.micro_batches(training.samples(setup), setup))
 
-    ranks.run(2, rank, timeout=30)
+    ranks.run(2, rank, timeout=60)
     assert ext.read_statistics(tmp_path).counts.sum() == 3 * 2 * 8 * training.WIDTH
 
 
@@ -117,10 +117,10 @@ def test_a_backend_of_another_name():
         dist.destroy_process_group()
         dist.Backend.register_backend("like_nccl", make, devices=["cpu"])
         dist.init_process_group(
-            "like_nccl", store=store, rank=me, world_size=2, timeout=timedelta(seconds=30)
+            "like_nccl", store=store, rank=me, world_size=2, timeout=timedelta(seconds=90)
         )
         parallel_state.initialize_model_parallel(
-            expert_model_parallel_size=2, distributed_timeout_minutes=0.05
+            expert_model_parallel_size=2, distributed_timeout_minutes=0.15
         )
         models.tensor_parallel.model_parallel_cuda_manual_seed(0)
         ext.apply_patches(
@@ -135,4 +135,4 @@ def test_a_backend_of_another_name():
         with outcome, moe.replay(with_a_bad_id(batch) if me else batch.routes):
             model(**batch.inputs)
 
-    ranks.run(2, rank, timeout=30)
+    ranks.run(2, rank, timeout=60)

@@ -3,6 +3,8 @@
 It imports nothing until the process itself imports Megatron or a trainer.
 """
 
+from __future__ import annotations  # the system's Python may be an old one
+
 import importlib
 import importlib.machinery
 import importlib.util
@@ -33,7 +35,9 @@ class _Watcher:
     def __init__(self) -> None:
         self._waiting = {"megatron.core", *_TRAINERS}
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._waiting:
             return None
         self._waiting.remove(name)
