@@ -1,6 +1,7 @@
 """`moe-ext run`."""
 
 import os
+import signal
 from pathlib import Path
 
 import click
@@ -28,6 +29,8 @@ def command(config: Path | None, words: tuple[str, ...]) -> None:
         environment["MOE_EXT_CONFIG"] = os.path.abspath(os.path.expanduser(source))
     folders = [str(_STARTUP), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and so would COMMAND
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(words[0], words, environment)
     except (OSError, ValueError) as error:

@@ -35,7 +35,9 @@ def _log(stock: Call, iteration: int) -> Any:
     from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 
     if _trained and iteration % get_args().tensorboard_log_interval == 0:
-        metrics = {k: v for k, v in _trained[0].take_metrics().items() if k not in _OF_REPLAY}
+        metrics = _trained[0].take_metrics()
+        if not metrics.get("moe/replayed_fraction"):  # unless the script's forward_step replays
+            metrics = {key: metrics[key] for key in metrics if not key.startswith(_OF_REPLAY)}
         if board := get_tensorboard_writer():
             for key, value in metrics.items():
                 board.add_scalar(key, value, iteration)

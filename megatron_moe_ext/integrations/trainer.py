@@ -60,9 +60,10 @@ class Trainer:
         spec = importlib.util.find_spec(f"{package}.{first}")
         folders = list(spec.submodule_search_locations or []) if spec else []
         for part in parts:
-            if importlib.machinery.PathFinder.find_spec(part, folders) is None:
-                raise self.moved(f"the module {module} is gone")
+            spec = importlib.machinery.PathFinder.find_spec(part, folders)
             folders = [os.path.join(folder, part) for folder in folders]
+        if spec is None:
+            raise self.moved(f"the module {module} is gone")
 
     def around(self, target: str) -> Callable[[Call], Call]:
         """Decorates `wrapper(stock, ...)`, which gets the target's arguments that it names.

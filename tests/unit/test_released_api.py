@@ -24,9 +24,9 @@ CLUSTER = "num_ranks, num_slots, num_nodes=1, num_groups=1"
 MODEL = "num_experts=None, layers=None, num_model_layers=None"
 
 SIGNATURES = {
-    "apply_patches": "config=None",
+    "apply_patches": "config=None, *, auto_attach=True",
     "remove_patches": "",
-    "attach": "model, *, spare_experts_per_rank=None",
+    "attach": "model, *, spare_experts_per_rank=None, replay=True",
     "cpu.enable": "",
     "Config": """*, spare_experts_per_rank=0, min_balancing_gain=0.02, statistics_path=None,
         statistics_steps=None, first_step=0, placement=None, min_agreement=0.5,
@@ -97,6 +97,7 @@ COMPAT = {
 # Each command's shortest call, and its options as `describe` writes them.
 COMMANDS = {
     "demo": "--json",
+    "run -- python train.py --config x": "--config=",
     "replay --model DIR --rollouts A B": """--model= --rollouts= --tp= --pp= --vpp= --cp= --ep=
         --etp= --ranks= --packed --dtype=fp32 --dtype:bf16 --micro-batch-size=2 --spare-experts=0
         --dump= --timeout=600 --json""",
@@ -175,6 +176,14 @@ def test_every_export_resolves():
 @pytest.mark.parametrize("name", ["sitecustomize.py", "swift_hook.py", "verl_hook.py"])
 def test_patch_file(name):
     assert (data.ROOT / "patches" / name).is_file()
+
+
+def test_what_launch_scripts_name():
+    """In a process of its own, because importing an integration hooks its trainer's import."""
+    modules = "verl, swift, slime, miles, nemo_rl, megatron_lm"
+    script = f"from megatron_moe_ext.integrations import {modules}; slime.init(0); miles.init(0)"
+    commands.python("-c", script)
+    assert (data.ROOT / "megatron_moe_ext/integrations/startup/sitecustomize.py").is_file()
 
 
 @pytest.mark.parametrize("name", ["sglang", "trtllm", "ascend", "fastdeploy"])

@@ -40,6 +40,12 @@ class _Watcher:
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._waiting:
             return None
+        if importlib.util.find_spec("megatron_moe_ext") is None:
+            # Not an ImportError, which a trainer may catch and go on without the plugin.
+            raise RuntimeError(
+                f"{sys.executable} imports {name} under moe-ext run, but does not have the plugin. "
+                "Install megatron-moe-ext into its environment too."
+            )
         self._waiting.remove(name)
         if name in _TRAINERS:
             importlib.import_module(f"megatron_moe_ext.integrations.{_TRAINERS[name]}")
