@@ -1,8 +1,8 @@
 """What Megatron's local layers lack without Transformer Engine.
 
 That is norms under SP, and attention that is packed, under CP or multi-latent. It is plain torch,
-so it also serves a GPU that has no Transformer Engine. Attention builds its whole mask: it is for
-correctness, not for long sequences.
+so it also serves a GPU that has no Transformer Engine. Plain causal attention builds no
+scores or mask of a long sequence's length squared. CP gives the right result, and saves no work.
 
 Shapes: s local tokens, b batch, h query heads, g key groups, d head size, c channels.
 """
@@ -31,6 +31,8 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Shard, cp_positions
 from megatron_moe_ext.overrides import Overrides
+
+_SHORT = 512  # tokens up to which Megatron's own attention runs wherever it can
 
 
 def _without(config: TransformerConfig, **changes: object) -> TransformerConfig:
@@ -72,6 +74,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
     *args: Any,
     packed_seq_params: PackedSeqParams | None = None,
     **kwargs: Any,
@@ -81,43 +84,58 @@ def _attend(
     None of them has b when packed.
     """
     packed, cp_size = packed_seq_params, self.config.context_parallel_size
+    settings = ("window_size", "attn_logit_softcapping", "apply_query_key_layer_scaling")
+    special = next((name for name in settings if getattr(self.config, name, None)), None)
+    causal = self.softmax_offset is None and "causal" in self.attn_mask_type.name
+    dropout = self.attention_dropout.p if self.training else 0.0
     if packed is None and cp_size == 1:
-        return attend(self, query, key, value, *args, **kwargs)
-    for setting in ("window_size", "attn_logit_softcapping", "apply_query_key_layer_scaling"):
-        if getattr(self.config, setting, None):
-            raise MoeExtError(f"{setting} with CP or packing needs Transformer Engine.")
-    if self.softmax_offset is not None or "causal" not in self.attn_mask_type.name:
+        given = attention_mask is not None or kwargs.get("attention_bias") is not None
+        if special or not causal or given or dropout or not _SHORT < len(query) == len(key):
+            return attend(self, query, key, value, attention_mask, *args, **kwargs)
+    if special:
+        raise MoeExtError(f"{special} with CP or packing needs Transformer Engine.")
+    if not causal:
         raise MoeExtError("Only plain causal attention runs with CP or packing on local layers.")
 
-    bounds = [0, len(query) * cp_size]
+    parts, lengths = [query, key, value], [len(query) * cp_size]
     if packed is not None:
-        query, key, value = query[:, None], key[:, None], value[:, None]
-        spans = packed.cu_seqlens_q_padded
-        bounds = (packed.cu_seqlens_q if spans is None else spans).tolist()
-    contiguous = getattr(self.config, "attention_cp_layout", None) == "contiguous"
-    shards = [Shard(cp_size, rank, contiguous_cp=contiguous) for rank in range(cp_size)]
-    # [cp_size, s]: each rank's tokens by their place in the whole stream.
-    places = np.stack([cp_positions(np.diff(bounds).tolist(), shard) for shard in shards])
-    order = torch.from_numpy(places).to(query.device)
-    sequence = torch.bucketize(order, order.new_tensor(bounds), right=True)
-    rank = parallel_state.get_context_parallel_rank()
-    visible = (order.flatten() <= order[rank, :, None]) & (
-        sequence.flatten() == sequence[rank, :, None]
+        parts, bounds = [part[:, None] for part in parts], packed.cu_seqlens_q_padded
+        lengths = (packed.cu_seqlens_q if bounds is None else bounds).diff().tolist()
+    if cp_size > 1:
+        contiguous = getattr(self.config, "attention_cp_layout", None) == "contiguous"
+        shards = [Shard(cp_size, rank, contiguous_cp=contiguous) for rank in range(cp_size)]
+        # [cp_size, s]: each rank's tokens by their place in the whole stream.
+        places = np.stack([cp_positions(lengths, shard) for shard in shards])
+        order = torch.from_numpy(places).to(query.device)
+        whole = tensor_parallel.gather_from_sequence_parallel_region(
+            torch.cat([part.flatten(2) for part in parts], dim=2),
+            group=parallel_state.get_context_parallel_group(),
+        )[order.flatten().argsort()]
+        flat = whole.split([part.shape[2] * part.shape[3] for part in parts], dim=2)
+        parts = [new.unflatten(2, old.shape[2:]) for new, old in zip(flat, parts, strict=True)]
+    sequences = zip(*(part.split(lengths) for part in parts), strict=True)
+    context = torch.cat([_causal(q, k, v, self.softmax_scale, dropout) for q, k, v in sequences])
+    if cp_size > 1:
+        context = context[order[parallel_state.get_context_parallel_rank()]]
+    return context.flatten(2 if packed is None else 1)
+
+
+def _causal(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, dropout: float
+) -> torch.Tensor:
+    """`[s, b, h, d]` for whole sequences."""
+    # Torch builds all the scores unless the three have one number of heads, and one head size.
+    heads, size = query.shape[2], max(key.shape[3], value.shape[3])
+    q, k, v = (
+        torch.nn.functional.pad(part, (0, size - part.shape[3]))
+        .repeat_interleave(heads // part.shape[2], dim=2)
+        .permute(1, 2, 0, 3)
+        for part in (query, key, value)
     )
-    key, value = tensor_parallel.gather_from_sequence_parallel_region(
-        torch.cat([key, value], dim=-1), group=parallel_state.get_context_parallel_group()
-    ).split([key.shape[-1], value.shape[-1]], dim=-1)
-    query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
     context = torch.nn.functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=visible,
-        dropout_p=self.attention_dropout.p if self.training else 0.0,
-        scale=self.softmax_scale,
-        enable_gqa=True,
+        q, k, v, dropout_p=dropout, is_causal=True, scale=scale
     )
-    return context.permute(2, 0, 1, 3).flatten(2 if packed is None else 1)
+    return context.permute(2, 0, 1, 3)[..., : value.shape[3]]
 
 
 def _init_latent_attention(

@@ -19,11 +19,17 @@ from megatron_moe_ext.layout import Shard, cp_positions
 
 @dataclass(eq=False)
 class MicroBatch:
-    inputs: dict[str, Any]  # for GPTModel.forward, which then returns -log p of each next token
+    inputs: dict[str, Any]  # for GPTModel.forward
     members: list[int]  # the rollouts in it; fillers come after them
     routes: list[Routes]
     # [b, s]: the place of each predicted token among all generated tokens, or -1.
     target: torch.Tensor
+    labels: torch.Tensor  # [b, s]: each next token
+
+    @property
+    def places(self) -> torch.Tensor:
+        """The places among all generated tokens of those that this rank predicts."""
+        return self.target[self.target >= 0]
 
     @property
     def lengths(self) -> list[int]:
@@ -76,7 +82,7 @@ class Dataset:
         rows = list(map(self._row, [*group, *[None] * fillers], spans))
         batch = np.hstack(rows)[:, None] if self._layout.packed else np.stack(rows, axis=1)
         tokens, labels, positions, target = torch.from_numpy(batch).to(device)
-        inputs = dict(input_ids=tokens, position_ids=positions, attention_mask=None, labels=labels)
+        inputs = dict(input_ids=tokens, position_ids=positions, attention_mask=None)
         if self._layout.packed:
             bounds = torch.tensor([0, *spans], device=device).cumsum(0, dtype=torch.int32)
             inputs["packed_seq_params"] = PackedSeqParams(
@@ -90,4 +96,4 @@ class Dataset:
             )
         empty = Routes(self.rollouts[0].routes.expert_ids[:0])
         routes = [self.rollouts[i].routes for i in group] + [empty] * fillers
-        return MicroBatch(inputs, group, routes, target)
+        return MicroBatch(inputs, group, routes, target, labels)

@@ -1,6 +1,7 @@
 """`moe-ext replay`: the trainer's log-probs against the engine's, routed live and replayed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.model import build_model
-from megatron_moe_ext.launcher.passes import score
+from megatron_moe_ext.launcher.passes import Routing, score
 from megatron_moe_ext.launcher.settings import Job
 from megatron_moe_ext.routes.diagnosis import diagnose
 
@@ -33,12 +34,14 @@ def run(job: Job, emit: Callable[..., None]) -> None:
     moe = ext.attach(model)
     batches = data.micro_batches(range(len(data.rollouts)))
 
-    emit("progress", text="Routing live", done=0, total=2)
-    live, live_routes = score(model, moe, data, batches, lambda batch: moe.record(batch.lengths))
-    emit("progress", text="Replaying", done=1, total=2)
+    def scored(text: str, routing: Routing) -> Any:
+        progress = partial(emit, "progress", text=text)
+        return score(model, moe, data, batches, routing, job.temperature, progress)
+
+    live, live_routes = scored("Scoring without replay", lambda batch: moe.record(batch.lengths))
     with moe.step() as report:
-        replayed, own_routes = score(
-            model, moe, data, batches, lambda batch: moe.replay(batch.routes, observe=True)
+        replayed, own_routes = scored(
+            "Scoring with replay", lambda batch: moe.replay(batch.routes, observe=True)
         )
 
     engine = np.concatenate([item.logprobs for item in data.rollouts if item.logprobs is not None])

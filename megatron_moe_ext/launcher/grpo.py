@@ -1,4 +1,4 @@
-"""GRPO's advantages and clipped objective. Shapes: N generated tokens, [b, s] one micro-batch."""
+"""GRPO's advantages and clipped objective. Shapes: N generated tokens, n in one micro-batch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,16 +28,17 @@ def advantages(rollouts: Sequence[Rollout]) -> torch.Tensor:
 
 
 def clipped_loss(
-    target: torch.Tensor,
+    place: torch.Tensor,
     old_logprobs: torch.Tensor,
     advantage: torch.Tensor,
     clip: float,
-    negative_logprobs: torch.Tensor,
+    logprobs: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-    """Megatron's loss function: the summed loss, its token count, and totals for the log."""
-    generated = target >= 0
-    place = target[generated]
-    ratio = torch.exp(-negative_logprobs[generated].float() - old_logprobs[place])
+    """Megatron's loss function: the summed loss, its token count, and totals for the log.
+
+    `logprobs` is `[n, 1]`, and `place` `[n]` says where those tokens are among the N.
+    """
+    ratio = torch.exp(logprobs[:, 0] - old_logprobs[place])
     plain, clipped = ratio * advantage[place], ratio.clamp(1 - clip, 1 + clip) * advantage[place]
-    loss, tokens = -torch.minimum(plain, clipped).sum(), generated.sum(dtype=torch.int)
+    loss, tokens = -torch.minimum(plain, clipped).sum(), place.new_tensor(len(place)).int()
     return loss, tokens, {"totals": torch.stack([loss.detach(), (clipped < plain).sum(), tokens])}

@@ -1,5 +1,6 @@
 """Running micro-batches through Megatron's schedule."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_moe_ext import MoeHandle, Routes
+from megatron_moe_ext.launcher import logprobs
 from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
 
 Routing = Callable[[MicroBatch], AbstractContextManager[Any]]
@@ -46,25 +48,36 @@ def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def score(
-    model: list[Any], moe: MoeHandle, data: Dataset, batches: Sequence[MicroBatch], routing: Routing
+    model: list[Any],
+    moe: MoeHandle,
+    data: Dataset,
+    batches: Sequence[MicroBatch],
+    routing: Routing,
+    temperature: float | Sequence[float] = 1.0,
+    progress: Callable[..., None] = lambda done, total: None,
 ) -> tuple[torch.Tensor, dict[MicroBatch, list[Routes]]]:
-    """The log-prob of each generated token in `batches` (0 for the others), and any recordings."""
-    logprobs = torch.zeros(sum(data.generated), device=torch.cuda.current_device())
-    recorded = defaultdict(list)
+    """The log-prob of each generated token in `batches` (0 for the others), and any recordings.
 
-    def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> Any:
-        batch = next(batches)
+    A list of temperatures gives a column for each. `progress` is told of each micro-batch.
+    """
+    temperatures = temperature if isinstance(temperature, Sequence) else [temperature]
+    found = torch.zeros(sum(data.generated), len(temperatures), device=torch.cuda.current_device())
+    recorded, calls = defaultdict(list), itertools.count()
+
+    def forward_step(rest: Iterator[MicroBatch], chunk: Any) -> Any:
+        progress(done=next(calls) // len(model), total=len(batches))
+        batch = next(rest)
         with routing(batch) as routes:
-            output = chunk(**batch.inputs)
+            output = logprobs.forward(chunk, batch, temperatures)
         if routes:
             recorded[batch].append(routes)
 
-        def keep(negative_logprobs: torch.Tensor) -> Any:
-            generated = batch.target >= 0
-            logprobs[batch.target[generated]] = -negative_logprobs[generated].float()
-            return logprobs.new_zeros(()), generated.sum(dtype=torch.int), {}
+        def keep(values: torch.Tensor) -> Any:
+            found[batch.places] = values
+            return found.new_zeros(()), found.new_tensor(len(values), dtype=torch.int), {}
 
         return output, keep
 
     forward_backward(forward_step, model, batches, forward_only=True)
-    return sum_over_ranks(logprobs), {key: moe.gather(*parts) for key, parts in recorded.items()}
+    total = sum_over_ranks(found if temperatures is temperature else found[:, 0])
+    return total, {key: moe.gather(*parts) for key, parts in recorded.items()}

@@ -80,6 +80,7 @@ class Job:
     ]
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
     dtype: Literal["fp32", "bf16"] = "fp32"
+    temperature: Annotated[float, pydantic.Field(ge=0.01, le=100)] = 1.0  # divides the logits
     micro_batch_size: Annotated[Size, pydantic.Field(le=4096)] = 2
     plugin: Config = dataclasses.field(default_factory=Config)
     timeout: Annotated[_Positive, pydantic.Field(le=10**9)] = 600  # seconds to wait for a rank

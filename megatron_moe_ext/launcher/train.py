@@ -9,6 +9,7 @@ import torch
 from megatron.core import dist_checkpointing
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.launcher import logprobs
 from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.grpo import advantages, clipped_loss
@@ -36,16 +37,16 @@ def run(job: TrainJob, emit: Callable[..., None]) -> None:
     old_logprobs = torch.zeros_like(advantage)
     for batches in minibatches[: job.steps]:
         with moe.step():  # checks the agreement before any weight changes
-            logprobs, recorded = score(model, moe, data, batches, first_pass)
-        old_logprobs += logprobs
+            scored, recorded = score(model, moe, data, batches, first_pass, job.temperature)
+        old_logprobs += scored
         for batch, routes in recorded.items():
             batch.routes = routes
 
     def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> Any:
         batch = next(batches)
-        loss = functools.partial(clipped_loss, batch.target, old_logprobs, advantage, job.clip)
+        loss = functools.partial(clipped_loss, batch.places, old_logprobs, advantage, job.clip)
         with routing(batch):
-            return chunk(**batch.inputs), loss
+            return logprobs.forward(chunk, batch, [job.temperature]), loss
 
     for step, batches in zip(range(job.steps), itertools.cycle(minibatches)):
         emit("progress", text="Training", done=step, total=job.steps)
