@@ -9,11 +9,12 @@ from .mcore.handle import MoeHandle as MoeHandle
 from .mcore.plugin import apply_patches as apply_patches
 from .mcore.plugin import attach as attach
 from .mcore.plugin import remove_patches as remove_patches
-from .mcore.step import StepReport as StepReport
+from .mcore.report import StepReport as StepReport
 from .placement.formats.fastdeploy import Tables as Tables
 from .placement.manager import PlacementManager as PlacementManager
 from .placement.placement import Placement as Placement
 from .placement.planner import plan_placement as plan_placement
+from .routes.diagnosis import diagnose as diagnose
 from .routes.mismatch import mismatch_metrics as mismatch_metrics
 from .routes.mismatch import route_agreement as route_agreement
 from .routes.model_shape import ModelShape as ModelShape

@@ -30,7 +30,7 @@ _policies: weakref.WeakKeyDictionary[Any, Policy | None] = weakref.WeakKeyDictio
 @dataclass
 class MicroBatch:
     lengths: list[int]
-    routes: list[ext.Routes] | None = None
+    routes: list[ext.Routes | None] | None = None
     token_index: Any = None
     # For the diagnosis: where each sample's generation starts, and what the trainer calls it.
     prompt_lengths: list[int] | None = None
@@ -40,11 +40,12 @@ class MicroBatch:
 
     @classmethod
     def of(cls, lengths: list[int], ids: Sequence[Any] | None, **more: Any) -> MicroBatch:
-        """`ids` holds each sample's `[tokens or tokens - 1, layers, topk]`."""
+        """`ids` holds each sample's `[tokens or tokens - 1, layers, topk]`, or None."""
         if ids is None:
             return cls(lengths, **more)
         pairs = zip(ids, lengths, strict=True)
-        return cls(lengths, [ext.Routes(part, num_tokens=n) for part, n in pairs], **more)
+        routes = [None if part is None else ext.Routes(part, num_tokens=n) for part, n in pairs]
+        return cls(lengths, routes, **more)
 
 
 def take_over(trainer: Trainer, module: str) -> None:
@@ -86,7 +87,13 @@ class Policy:
         if self._mode == "R2" and scoring and batch.routes is None:
             return self._recording(batch, chunk)
         if routes := batch.routes or batch.recorded.get(chunk):
-            return self.moe.replay(routes, token_index=batch.token_index)
+            return self.moe.replay(
+                routes,
+                token_index=batch.token_index,
+                lengths=batch.lengths,
+                prompt_lengths=batch.prompt_lengths,
+                names=batch.names,
+            )
         remedy = self._trainer.remedies[self._mode]
         raise ext.MoeExtError(f"{self._mode} is on, but the batch has no routes. {remedy}")
 

@@ -18,30 +18,14 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows, padding_experts
 from megatron_moe_ext.mcore import recordings
 from megatron_moe_ext.mcore.batch import Batch, to_device
-from megatron_moe_ext.mcore.model import Chunk, Topology
+from megatron_moe_ext.mcore.block import Block
+from megatron_moe_ext.mcore.model import Chunk, Topology, route_columns
 from megatron_moe_ext.mcore.step import Step, require_covered
-from megatron_moe_ext.routes.model_shape import layer_columns
-from megatron_moe_ext.routes.routes import Routes, absent_layers
+from megatron_moe_ext.routes.agreement import PARTS, parts_of
+from megatron_moe_ext.routes.routes import Routes
 
 if TYPE_CHECKING:
     from megatron_moe_ext.mcore.balancing.pool import Plan
-
-
-@dataclass(eq=False)
-class Block:
-    """What a `replay`, `record` or `live` block asks of the one forward inside it."""
-
-    lengths: list[int]
-    token_index: np.ndarray | None = None
-    routes: list[Routes] | None = None
-    # Receives the routers' own choices, if they are wanted.
-    recorded: list[Routes] | None = None
-    used: bool = False
-    closed: bool = False
-
-    @property
-    def steers(self) -> bool:
-        return self.routes is not None or self.recorded is not None
 
 
 @dataclass(eq=False)
@@ -55,24 +39,6 @@ class Run:
     before_reduce: list[Callable[[set[Tensor]], None]] = field(default_factory=list)
     # Called with whether the schedule failed.
     at_end: list[Callable[[bool], None]] = field(default_factory=list)
-
-
-def route_columns(routes: list[Routes], topology: Topology, ordinals: list[int]) -> list[list[int]]:
-    """Check the routes, and give for each the places of these MoE layers on its layer axis."""
-    columns = []
-    for i, item in enumerate(routes):
-        by_megatron = item.expert_ids.shape[1] == topology.shape.num_layers
-        shape = topology.shape if by_megatron else topology.engine_shape
-        every = layer_columns(shape, item, f"Sequence {i}")
-        columns.append([every[ordinal] for ordinal in ordinals])
-        if lacking := absent_layers(item).intersection(columns[-1]):
-            layer = topology.engine_shape.moe_layers[every.index(min(lacking))]
-            raise MoeExtError(
-                f"Sequence {i} lacks layer {layer}: its routes were recorded or loaded for "
-                "another pipeline stage or chunk. Complete them with moe.gather(), passing the "
-                "recording of every chunk."
-            )
-    return columns
 
 
 class MicroBatch:
@@ -128,6 +94,8 @@ class MicroBatch:
             self._real = None if self.step is None else batch.own_real_rows()
             return None
         with record_function("moe_ext.prepare_routes"):
+            if block.unsized:
+                block.fill_room(batch.own_lengths(), self.topology)
             self.rows = rows = batch.rows(block.lengths, block.token_index)
             if not rows.real.all():
                 self._real = to_device(rows.real, batch.device)
@@ -265,31 +233,45 @@ class MicroBatch:
         step.add_loads(routed, self._slot_counts)
         if not self.batch.counted:
             return
-        step.add_counts(self.ordinals[0], real)
-        routers = sum(not place.hashed for place in self.places)
+        step.add_rows("counts", self.ordinals[0], real)
+        routers = np.array([not place.hashed for place in self.places])
         if self.rows is None:
-            pairs = real[0].sum() // self.topology.shape.topk * routers
-            return step.add(missing=pairs, routable=pairs)
+            pairs = real[0].sum() // self.topology.shape.topk * to_device(routers, real.device)
+            return step.add_rows("missing", self.ordinals[0], torch.stack([pairs, pairs], 1))
         expected, shard = self.rows.expects_route(), self.batch.shard
         tokens = int(expected.sum())
         declared = sum(max(length - 1, 0) for length in self.rows.lengths)
         step.add(found=tokens, declared=declared / (shard.cp_size * shard.sp_size))
-        step.add(missing=tokens * routers, routable=tokens * routers)
+        missing = np.stack([tokens * routers] * 2, 1)
         if self._replayed is not None:
-            step.add(replays=1, replayed=int(self._replayed.sum()), agreed=self._agreed())
-            step.add(missing=-int((self._replayed & expected).sum()))
+            missing[:, 0] -= np.count_nonzero(self._replayed & expected, axis=1)
+            self._add_agreement(step, self.rows)
+        step.add_rows("missing", self.ordinals[0], missing)
 
-    def _agreed(self) -> Tensor:
-        """How many replayed cells hold the set that the router would have chosen."""
-        ids, own = self._ids, self._own
-        assert ids is not None and own is not None and self._replayed is not None
-        found = ids == own[:, :1]
+    def _add_agreement(self, step: Step, rows: Rows) -> None:
+        """Count the cells that hold the router's own top-k, by layer and by part of a sample."""
+        block, ids, own = self.block, self._ids, self._own
+        assert block and block.routes and ids is not None and own is not None
+        assert self._replayed is not None
+        prompts = block.prompt_lengths or [0] * len(block.routes)
+        parts = np.zeros(len(rows.real), dtype=np.int64)  # padding is never replayed
+        for i, mine, positions in rows.sequences():
+            parts[mine] = 2 * PARTS * i + parts_of(
+                block.routes[i].expert_ids, prompts[i], positions
+            )
+        part, replayed = to_device(parts, ids.device), to_device(self._replayed, ids.device)
+
+        found, agreed = ids == own[:, :1], replayed
         for k in range(1, ids.shape[1]):
             found |= ids == own[:, k : k + 1]
-        same = to_device(self._replayed, ids.device)
         for column in found.unbind(1):
-            same = same & column
-        return same.count_nonzero()
+            agreed = agreed & column
+        cells = torch.stack([agreed, replayed], 1)  # [L, 2, R]
+        generated = (cells & (part % (2 * PARTS) >= PARTS)).sum(2)
+        by_part = part.new_zeros((len(prompts) * 2 * PARTS, 2)).index_add_(0, part, cells.sum(0).T)
+        by_layer = torch.stack([cells.sum(2) - generated, generated], 1)
+        step.add_rows("layers", self.ordinals[0], by_layer)
+        step.add_replay(self.ordinals, block.routes, prompts, block.names, rows, own, by_part)
 
 
 def as_mask(routing: Tensor, num_experts: int) -> Tensor:

@@ -15,39 +15,23 @@ from megatron_moe_ext.debug.dumper import Dumper
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import recordings
 from megatron_moe_ext.mcore.balancing.balancer import Balancer
+from megatron_moe_ext.mcore.block import Block, checked_routes
 from megatron_moe_ext.mcore.dumps import LayerDumps
-from megatron_moe_ext.mcore.forward import Block, MicroBatch
+from megatron_moe_ext.mcore.forward import MicroBatch
 from megatron_moe_ext.mcore.model import Chunk, Topology, gather_objects
 from megatron_moe_ext.mcore.monitor import Monitor
+from megatron_moe_ext.mcore.report import StepReport
 from megatron_moe_ext.mcore.router import RouterHook
 from megatron_moe_ext.mcore.schedules import Schedule, is_rerun
-from megatron_moe_ext.mcore.step import Step, StepReport
+from megatron_moe_ext.mcore.step import Step
 from megatron_moe_ext.mcore.unsupported import require_supported
+from megatron_moe_ext.mcore.watch import Watch
 from megatron_moe_ext.overrides import Overrides
 from megatron_moe_ext.placement.manager import PlacementManager
-from megatron_moe_ext.routes.payload import as_array
 from megatron_moe_ext.routes.routes import Routes
 
 # A decoder owns its handle, so that dropping a model frees both.
 _HANDLE = "_moe_ext_handle"
-
-
-def _checked_routes(routes: Sequence[Routes]) -> list[Routes]:
-    if not isinstance(routes, Sequence) or not routes:
-        raise MoeExtError(f"Pass a list with one Routes per sequence, not {routes!r:.80}.")
-    for i, item in enumerate(routes):
-        if not isinstance(item, Routes):
-            raise MoeExtError(
-                f"Sequence {i} is a {type(item).__name__}. Wrap its expert ids in Routes(...)."
-            )
-    return list(routes)
-
-
-def _checked_lengths(lengths: Sequence[int]) -> list[int]:
-    array = as_array(lengths)
-    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu" or array.min() < 0:
-        raise MoeExtError(f"Pass each sequence's number of tokens, not {lengths!r:.80}.")
-    return list(array.tolist())
 
 
 class MoeHandle:
@@ -67,6 +51,7 @@ class MoeHandle:
         self._step: Step | None = None
         self._failed_step: Step | None = None
         self._monitor = Monitor(topology, config)
+        self._watch = Watch(topology, config.min_agreement)
         self._balancer: Balancer | None = None
         self._schedules: list[Schedule] = []
         self._model = owners[0]
@@ -138,19 +123,25 @@ class MoeHandle:
 
     def replay(
         self,
-        routes: Sequence[Routes],
+        routes: Sequence[Routes | None],
         *,
         token_index: ArrayLike | None = None,
         observe: bool = False,
+        lengths: Sequence[int] | None = None,
+        prompt_lengths: Sequence[int] | None = None,
+        names: Sequence[object] | None = None,
     ) -> AbstractContextManager[list[Routes]]:
         """Make the one forward in this block, and its recompute, use `routes`.
 
         `routes` holds one `Routes` per sequence, in batch order. With `observe`, the block yields
         what the routers would have chosen instead, as `record` does.
+
+        A sequence whose routes are None takes the router's own top-k and counts as missing. It
+        fills its whole row or slot, unless `lengths` gives every sequence's number of tokens.
+        `prompt_lengths` and `names` serve the step's diagnosis.
         """
-        routes = _checked_routes(routes)
-        lengths = [item.num_tokens for item in routes]
-        return self._around_forward(lengths, token_index, routes, observe)
+        block = Block.replaying(routes, self._topology, token_index, lengths, prompt_lengths, names)
+        return self._around_forward(block, records=observe)
 
     def record(
         self, lengths: Sequence[int], *, token_index: ArrayLike | None = None
@@ -160,28 +151,21 @@ class MoeHandle:
         They cover whole sequences and this chunk's layers. `gather` adds the other layers.
         Under the overlap schedule the forward runs later, and the step's end fills the list.
         """
-        return self._around_forward(_checked_lengths(lengths), token_index, None, True)
+        return self._around_forward(Block.of(lengths, token_index), records=True)
 
     def live(
         self, lengths: Sequence[int], *, token_index: ArrayLike | None = None
     ) -> AbstractContextManager[list[Routes]]:
         """Leave the routing of this block's forward alone, but keep its padding out of counts."""
-        return self._around_forward(_checked_lengths(lengths), token_index, None, False)
+        return self._around_forward(Block.of(lengths, token_index), records=False)
 
     @contextmanager
-    def _around_forward(
-        self,
-        lengths: list[int],
-        token_index: ArrayLike | None,
-        routes: list[Routes] | None,
-        records: bool,
-    ) -> Iterator[list[Routes]]:
+    def _around_forward(self, block: Block, records: bool) -> Iterator[list[Routes]]:
         self._require_attached()
         if self._block is not None:
             raise MoeExtError("replay, record and live blocks of one model do not nest. Use one.")
-        index = None if token_index is None else as_array(token_index)
         recorded: list[Routes] = []
-        block = self._block = Block(lengths, index, routes, recorded if records else None)
+        self._block, block.recorded = block, recorded if records else None
         try:
             yield recorded
         finally:
@@ -200,7 +184,7 @@ class MoeHandle:
         """
         pipeline, problem = self._topology.groups.pp, None
         try:
-            parts = [_checked_routes(part) for part in (routes, *more)]
+            parts = [checked_routes(part) for part in (routes, *more)]
         except MoeExtError as error:
             problem = str(error)
         if problem := next(filter(None, gather_objects(problem, pipeline)), None):
@@ -208,7 +192,7 @@ class MoeHandle:
         return recordings.gather(parts, pipeline, self._device)
 
     @contextmanager
-    def step(self, routes: Sequence[Sequence[Routes]] | None = None) -> Iterator[StepReport]:
+    def step(self, routes: Sequence[Sequence[Routes | None]] | None = None) -> Iterator[StepReport]:
         """Count the forwards in this block and yield their report. Collective on exit.
 
         `routes` holds, for each of this rank's micro-batches, the list that `replay` will get. They
@@ -230,12 +214,12 @@ class MoeHandle:
             with suppress(MoeExtError):
                 self._failed_step.agree(self._device)
             self._failed_step = None
-        step = self._step = Step(self._topology, is_rerun())
+        step = self._step = Step(self._topology, is_rerun(), self._watch.active)
         try:
             parts = [] if routes is None else list(routes)
             if any(isinstance(part, Routes) for part in parts):
                 raise MoeExtError("step() takes one list of Routes for each micro-batch.")
-            step.routes = [_checked_routes(part) for part in parts]
+            step.routes = [some for part in parts if (some := checked_routes(part, optional=True))]
             if self._balancer is not None:
                 self._balancer.open_step()
             yield step.report
@@ -249,6 +233,8 @@ class MoeHandle:
             if self._balancer is not None:
                 self._balancer.close_step(step)
             totals = step.finish(self._device, self._monitor.writes_statistics)
+            step.report.findings = self._watch.findings(step, totals.agreement, self._device)
+            step.replayed.clear()
             self.last_report = step.report
             if self._balancer is not None and not step.rerun:
                 self._balancer.forecast.learn(step.report.expert_counts.numpy())

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
+import numpy as np
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -16,7 +17,8 @@ from torch import nn
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore.unsupported import require_known_row_order, require_supported
-from megatron_moe_ext.routes.model_shape import ModelShape
+from megatron_moe_ext.routes.model_shape import ModelShape, layer_columns
+from megatron_moe_ext.routes.routes import Routes, absent_layers
 
 T = TypeVar("T")
 
@@ -139,6 +141,17 @@ class Topology:
         """A reduction over each of these in turn covers the whole model."""
         return [group for group in (self.groups.tp_dp_cp, self.groups.pp) if group.size() > 1]
 
+    def no_routes(self, tokens: int) -> Routes:
+        size = tokens, len(self.shape.moe_layers), self.shape.topk
+        return Routes(np.full(size, -1, dtype=np.int16))
+
+    def everyones(self, item: T) -> list[T]:
+        """Each rank's item. Collective."""
+        items = [item]
+        for group in self.all_ranks:
+            items = [item for some in gather_objects(items, group) for item in some]
+        return items
+
     def first_error(self, message: str | None) -> str | None:
         """The first of all ranks' messages. Collective."""
         for group in self.all_ranks:
@@ -155,6 +168,29 @@ class Topology:
             raise
         if message := self.first_error(None):
             raise MoeExtError(message)
+
+
+def route_columns(
+    routes: list[Routes], topology: Topology, ordinals: list[int] | None = None
+) -> list[list[int]]:
+    """Check the routes, and give for each the places of the MoE layers on its layer axis.
+
+    With `ordinals` it gives those layers alone, which the routes must not lack.
+    """
+    columns = []
+    for i, item in enumerate(routes):
+        by_megatron = item.expert_ids.shape[1] == topology.shape.num_layers
+        shape = topology.shape if by_megatron else topology.engine_shape
+        every = layer_columns(shape, item, f"Sequence {i}")
+        columns.append(list(every) if ordinals is None else [every[m] for m in ordinals])
+        if ordinals and (lacking := absent_layers(item).intersection(columns[-1])):
+            layer = topology.engine_shape.moe_layers[every.index(min(lacking))]
+            raise MoeExtError(
+                f"Sequence {i} lacks layer {layer}: its routes were recorded or loaded for "
+                "another pipeline stage or chunk. Complete them with moe.gather(), passing the "
+                "recording of every chunk."
+            )
+    return columns
 
 
 @dataclass(frozen=True)

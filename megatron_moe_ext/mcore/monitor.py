@@ -11,7 +11,7 @@ from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
-from megatron_moe_ext.mcore.step import StepReport, Totals
+from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 
@@ -63,7 +63,7 @@ class Monitor:
     def observe(self, totals: Totals, report: StepReport, rerun: bool) -> None:
         metrics = report.metrics()
         if totals.sums["replays"]:
-            self._check(metrics["moe/agreement"], metrics["moe/fallback_fraction"])
+            self._check(report, metrics)
         if rerun or not totals.sums["trainings"]:
             return
         if self._topology.is_first_rank:
@@ -113,24 +113,29 @@ class Monitor:
             **settings,
         )
 
-    def _check(self, agreement: float, fallback: float) -> None:
-        if agreement < self._config.min_agreement:
+    def _check(self, report: StepReport, metrics: dict[str, float]) -> None:
+        for found in report.findings if self._config.min_agreement else ():
+            names = [name[:80] for name in found["samples"]]
+            listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+            layer = "" if found["layer"] is None else f" The first bad layer is {found['layer']}."
             self._alarm(
-                "min_agreement",
-                f"Only {agreement:.1%} of the replayed routes agree with the live router, so they "
-                "may be misaligned. `moe-ext replay` names the cause.",
+                found["cause"],
+                f"Step {self.step_number}: replayed routes disagree with the router's own top-k. "
+                f"Likely cause: {found['cause']}.{layer} Seen in {listed}. {found['evidence']} "
+                f"The whole step agrees in {metrics['moe/agreement']:.1%}. {found['remedy']} If "
+                "this is expected, set min_agreement to 0.",
             )
-        if fallback > self._config.max_fallback_fraction:
+        if (missing := metrics["moe/fallback_fraction"]) > self._config.max_fallback_fraction:
             self._alarm(
-                "max_fallback_fraction",
-                f"{fallback:.1%} of this step's routes were missing and fell back to the router's "
-                "own top-k. `moe-ext check` shows where.",
+                "missing",
+                f"{missing:.1%} of this step's routes were missing and fell back to the router's "
+                "own top-k. `moe-ext check` shows where. If this is expected, change "
+                "max_fallback_fraction.",
             )
 
-    def _alarm(self, setting: str, message: str) -> None:
-        message += f" If this is expected, change {setting}."
+    def _alarm(self, cause: str, message: str) -> None:
         if self._config.strict:
             raise MoeExtError(message)
-        if setting not in self._warned:
-            self._warned.add(setting)
+        if cause not in self._warned:
+            self._warned.add(cause)
             warnings.warn(message, MoeExtWarning, stacklevel=2)

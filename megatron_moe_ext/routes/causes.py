@@ -1,28 +1,40 @@
 """Tests of the usual reasons why an engine's routes disagree with the trainer's.
 
-Each test undoes one fault and asks whether that brings back the router's own top-k in a pass
-without replay.
+Most undo one fault and ask whether that brings back the router's own top-k.
 
 Shapes: R router rows (all tokens but the last), C layer rows of the engine, M MoE layers, K top-k.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from megatron_moe_ext.routes.agreement import PROMPT_MARGIN, bar, repeats, surprise
+from megatron_moe_ext.routes.routes import has_route, spans
+
+Finding = dict[str, Any]
+RESET_CACHE = (
+    "The prefix cache served routes of older weights. Reset it after each weight update: "
+    "reset_prefix_cache() in vLLM, /flush_cache in SGLang. Turns kept from before an update "
+    "look the same, and are as intended."
+)
+CAPTURE_DECODING = (
+    "The engine did not capture these tokens' routes, and returned an old buffer. Upgrade it, or "
+    "run it without CUDA graphs: --enforce-eager in vLLM, --disable-cuda-graph in SGLang."
+)
 LOW = 0.5  # rounding alone leaves far more agreement than this, and misalignment far less
 _SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
 _SAMPLED_ROWS = 8192
 _FOLDS = 8
-_STALE_MARGIN = 0.15
+_FROZEN_BAR = 20  # as -ln of a chance: a file may hold a billion tokens
 
 
 @dataclass
 class Case:
-    """One rollout. `plain` is the pass without replay.
+    """One rollout, or its rows from `start` on. `plain` is the router's own top-k.
 
     `engine` and `plain` hold a hash of each cell's expert set, 0 for no route.
     """
@@ -34,6 +46,33 @@ class Case:
     plain_ids: np.ndarray  # [R, M, K]
     engine: np.ndarray  # [R, C]
     plain: np.ndarray  # [R, M]
+    start: int
+
+    @classmethod
+    def of(
+        cls,
+        number: int,
+        prompt_length: int,
+        columns: list[int],
+        engine: np.ndarray,
+        plain: np.ndarray,
+        start: int = 0,
+    ) -> "Case":
+        hashes = hashed(engine), hashed(plain)
+        return cls(number, prompt_length, columns, engine, plain, *hashes, start)
+
+    def in_layers(self, layers: slice) -> "Case":
+        ids, plain = self.plain_ids[:, layers], self.plain[:, layers]
+        return replace(self, columns=self.columns[layers], plain_ids=ids, plain=plain)
+
+    @property
+    def counted(self) -> np.ndarray:
+        """`[R, M]`: the cells with a route on both sides."""
+        return np.asarray((self.aligned != 0) & (self.plain != 0))
+
+    @property
+    def agreed(self) -> np.ndarray:
+        return same(self.aligned, self.plain)
 
     @property
     def aligned(self) -> np.ndarray:
@@ -60,26 +99,24 @@ class _Fit:
         return self.gain > max(0.1 * self.cells, (self.cells - self.before) / 2)
 
 
+def hashed(ids: np.ndarray) -> np.ndarray:
+    """One number per cell that is equal for equal sets of experts, and 0 for no route."""
+    keys = np.random.default_rng(0).integers(1, 2**63, int(ids.max(initial=0)) + 1, np.uint64)
+    return np.asarray(keys[ids].sum(axis=-1) * has_route(ids))
+
+
+def layer_counts(cases: list[Case]) -> np.ndarray:
+    """`[M, 2]`: the cells that agree, and those counted."""
+    counts = [[case.agreed.sum(axis=0), case.counted.sum(axis=0)] for case in cases]
+    return np.asarray(np.sum(counts, axis=0).T)
+
+
 def same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray((a == b) & (a != 0))
 
 
-def surprise(rate: Any, expected: float, tokens: Any) -> Any:
-    """-ln of a bound on the chance that `tokens` disagree at `rate` where `expected` is usual.
-
-    This is Chernoff's bound. It counts tokens, since the layers of one token fail together.
-    """
-    p = np.clip(rate, expected, 1 - 1e-9)
-    return tokens * (p * np.log(p / expected) + (1 - p) * np.log((1 - p) / (1 - expected)))
-
-
-def bar(tests: int) -> float:
-    """The evidence that one of so many tests needs, to keep false alarms to about 1 in 400."""
-    return math.log(max(tests, 1)) + 6
-
-
-def finding(cause: str, numbers: list[int], evidence: str, remedy: str) -> dict[str, Any]:
-    return {"cause": cause, "rollouts": numbers, "evidence": evidence, "remedy": remedy}
+def finding(cause: str, numbers: list[int], evidence: str, remedy: str) -> Finding:
+    return dict(cause=cause, rollouts=numbers, layer=None, evidence=evidence, remedy=remedy)
 
 
 def _proven(fits: list[_Fit], cases: list[Case]) -> bool:
@@ -89,7 +126,7 @@ def _proven(fits: list[_Fit], cases: list[Case]) -> bool:
     return max(gains, default=0) > needed or (2 * len(fits) > len(cases) and sum(gains) > needed)
 
 
-def _explained(cause: str, fits: list[_Fit], change: str, remedy: str) -> dict[str, Any]:
+def _explained(cause: str, fits: list[_Fit], change: str, remedy: str) -> Finding:
     cells = sum(fit.cells for fit in fits)
     before, after = sum(fit.before for fit in fits) / cells, sum(fit.after for fit in fits) / cells
     rise = f"from {before:.0%} to {after:.0%}"
@@ -97,7 +134,40 @@ def _explained(cause: str, fits: list[_Fit], change: str, remedy: str) -> dict[s
     return finding(cause, [fit.case.number for fit in fits], evidence, remedy)
 
 
-def token_shift(cases: list[Case]) -> list[dict[str, Any]]:
+def frozen_span(ids: np.ndarray, tokens: np.ndarray) -> range | None:
+    """Without weights: a run of equal rows in `ids` `[T, C, K]` that is too long for chance."""
+    same_route = np.zeros(len(ids), bool)
+    rows = repeats(ids, np.arange(len(ids)))
+    same_route[rows] = has_route(ids[rows]).any(axis=1)
+    # One token over and over may well keep its route.
+    new_token = np.diff(tokens, prepend=-1) != 0
+    span = max(spans(same_route), key=lambda run: new_token[run].sum(), default=range(0))
+    inside = int(new_token[span].sum())
+    usual = ((same_route & new_token).sum() - inside + 1) / (new_token.sum() - inside + 2)
+    return span if inside >= 6 and -inside * math.log(usual) > _FROZEN_BAR else None
+
+
+def frozen_rows(cases: list[Case]) -> list[Finding]:
+    """Rows that repeat the one before them, where the router's own top-k moves on."""
+    fits, tokens = [], 0
+    for case in cases:
+        agreed, counted = case.agreed, case.counted
+        rows = repeats(case.engine_ids, np.arange(len(counted)))
+        fit = _Fit(case, int(counted[rows].sum()), int(agreed[rows].sum()), 0)
+        if fit.before < LOW * fit.cells and 3 * (fit.cells - fit.before) > (counted ^ agreed).sum():
+            fits.append(fit)
+            tokens += counted[rows].any(axis=1).sum()
+    share = sum(fit.before for fit in fits) / max(sum(fit.cells for fit in fits), 1)
+    if surprise(1 - share, LOW / 2, tokens) < bar(len(cases)) + len(fits):
+        return []
+    evidence = (
+        f"{tokens} tokens repeat the route of the token before them in every layer, and agree "
+        f"with the router's own top-k in {share:.0%} of decisions."
+    )
+    return [finding("frozen_rows", [fit.case.number for fit in fits], evidence, CAPTURE_DECODING)]
+
+
+def token_shift(cases: list[Case]) -> list[Finding]:
     """Rows that belong to a nearby token, in a whole rollout or in a span such as one turn."""
     by_shift = defaultdict(list)
     for case in cases:
@@ -108,12 +178,13 @@ def token_shift(cases: list[Case]) -> list[dict[str, Any]]:
     findings = []
     for shift, group in by_shift.items():
         # A short span can fit by chance, so it has to be proof by itself.
-        group = [f for f in group if 2 * f.cells > f.case.plain.size or _proven([f], cases)]
+        group = [f for f in group if 2 * f.cells > f.case.counted.sum() or _proven([f], cases)]
         if _proven(group, cases):
-            start = min(fit.start for fit in group)
+            # An excerpt that is shifted from its first row on does not show where that began.
+            start = min(f.start * (f.start - f.case.start > 2 * abs(shift)) for f in group)
             change = f"Moving the rows {abs(shift)} token{'s' * (abs(shift) > 1)} "
             change += "later" if shift > 0 else "earlier"
-            change += f", from position {start} on," if start > 2 * abs(shift) else ""
+            change += f", from position {start} on," if start else ""
             remedy = (
                 "Row i must hold the experts used when token i was the input. Look for a BOS "
                 "token on one side only, a filler row in front, or turns joined by length."
@@ -127,13 +198,13 @@ def _shifted(case: Case, shift: int) -> _Fit:
     engine, first = case.aligned, max(shift, 0)
     rows = slice(first, len(engine) + min(shift, 0))
     moved = engine[rows.start - shift : rows.stop - shift]
-    counted = moved != 0
+    counted = (moved != 0) & (case.plain[rows] != 0)
     before = (same(engine[rows], case.plain[rows]) & counted).sum(axis=1)
     after = same(moved, case.plain[rows]).sum(axis=1)
     total = np.concatenate([[0], np.cumsum(after - before)])
     stop = int((total - np.minimum.accumulate(total)).argmax())
     span = slice(int(total[: stop + 1].argmin()), stop)
-    cells, start = int(counted[span].sum()), first + span.start
+    cells, start = int(counted[span].sum()), case.start + first + span.start
     return _Fit(case, cells, int(before[span].sum()), int(after[span].sum()), start)
 
 
@@ -141,23 +212,24 @@ def _sample(case: Case, among: int) -> slice:
     return slice(0, None, math.ceil(len(case.plain) / max(16, _SAMPLED_ROWS // among)))
 
 
-def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[dict[str, Any]]:
+def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[Finding]:
     """Layers whose routes are in another row, by a shift or any other reordering."""
     by_width = defaultdict(list)
     for case in cases:
-        if same(case.aligned, case.plain).mean(axis=0).min() < LOW:
+        if (case.agreed.sum(axis=0) < LOW * (case.plain != 0).sum(axis=0)).any():
             by_width[case.engine.shape[1]].append(case)
     findings = []
     for suspects in by_width.values():
         engine = np.concatenate([case.engine[_sample(case, len(suspects))] for case in suspects])
         plain = np.concatenate([case.plain[_sample(case, len(suspects))] for case in suspects])
-        rates = np.stack([same(engine, layer[:, None]).mean(axis=0) for layer in plain.T])  # [M, C]
+        rates = np.stack([same(engine, layer[:, None]).sum(axis=0) for layer in plain.T])  # [M, C]
+        rates = rates / np.maximum(np.count_nonzero(plain, axis=0), 1)[:, None]
         columns, best = np.array(suspects[0].columns), rates.argmax(axis=1)
         moved = np.flatnonzero(rates.max(axis=1) > rates[np.arange(len(best)), columns] + 0.2)
         fits = []
         for case in suspects:
             engine, plain = case.engine[:, best[moved]], case.plain[:, moved]
-            masks = engine != 0, same(case.aligned[:, moved], plain), same(engine, plain)
+            masks = (engine != 0) & (plain != 0), case.agreed[:, moved], same(engine, plain)
             fits.append(_Fit(case, *(int(mask.sum()) for mask in masks)))
         if _proven(fits := [fit for fit in fits if fit.explains], cases):
             moves = [f"layer {layers[m]} from row {best[m]} instead of {columns[m]}" for m in moved]
@@ -170,9 +242,9 @@ def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[dict[str, An
     return findings
 
 
-def physical_ids(cases: list[Case], num_experts: int) -> list[dict[str, Any]]:
+def physical_ids(cases: list[Case], num_experts: int) -> list[Finding]:
     """Ids that are a fixed renaming of the experts in each layer."""
-    low = [case for case in cases if same(case.aligned, case.plain).mean() < LOW]
+    low = [case for case in cases if case.agreed.sum() < LOW * case.counted.sum()]
     # A placement that moved few experts leaves no rollout low, so try them all as well.
     for suspects in (cases, low) if 0 < len(low) < len(cases) else (cases,):
         fits = [fit for fit in _renamed(suspects, num_experts) if fit.explains]
@@ -191,7 +263,7 @@ def _renamed(cases: list[Case], experts: int) -> list[_Fit]:
     picks = [(case, _sample(case, len(cases))) for case in cases]
     slots = np.concatenate([c.engine_ids[rows][:, c.columns] for c, rows in picks]).astype(np.int64)
     plain = np.sort(np.concatenate([c.plain_ids[rows] for c, rows in picks]))
-    counted = np.concatenate([(c.aligned[rows] != 0) & (c.plain[rows] != 0) for c, rows in picks])
+    counted = np.concatenate([case.counted[rows] for case, rows in picks])
     before = (np.sort(slots) == plain).all(axis=2) & counted
     after = np.zeros_like(before)
     for layer in range(plain.shape[1] if before.sum() < 0.9 * counted.sum() else 0):
@@ -209,13 +281,13 @@ def _renamed(cases: list[Case], experts: int) -> list[_Fit]:
     return [_Fit(case, *(int(mask.sum()) for mask in masks)) for case, *masks in parts]
 
 
-def stale_prefix(cases: list[Case]) -> list[dict[str, Any]]:
+def stale_prefix(cases: list[Case]) -> list[Finding]:
     """Leading prompt tokens that disagree much more than the tokens after them."""
     split = {}
     for case in cases:
-        counted = ((case.aligned != 0) & (case.plain != 0)).sum(axis=1)
+        counted = case.counted.sum(axis=1)
         rows = np.flatnonzero(counted)
-        rates = 1 - same(case.aligned, case.plain).sum(axis=1)[rows] / counted[rows]
+        rates = 1 - case.agreed.sum(axis=1)[rows] / counted[rows]
         # The last prompt token is always computed afresh.
         cached = int(np.searchsorted(rows, case.prompt_length - 1))
         if 0 < cached < len(rows):
@@ -223,7 +295,7 @@ def stale_prefix(cases: list[Case]) -> list[dict[str, Any]]:
     usual = max(float(np.median([fresh.mean() for _, fresh in split.values()] or [1])), 0.02)
     if usual >= LOW:
         return []
-    least = max(usual + _STALE_MARGIN, 2 * usual)
+    least = max(usual + PROMPT_MARGIN, 2 * usual)
     prompts = np.concatenate([prompt for prompt, _ in split.values()])
     widespread = prompts.mean() > least and surprise(prompts.mean(), usual, len(prompts)) > bar(1)
     stale = {}
@@ -244,9 +316,4 @@ def stale_prefix(cases: list[Case]) -> list[dict[str, Any]]:
         f"{1 - np.concatenate(heads).mean():.0%} of decisions, and the tokens after them in "
         f"{1 - np.concatenate(rests).mean():.0%}."
     )
-    remedy = (
-        "The prefix cache served routes of older weights. Reset it after each weight update: "
-        "reset_prefix_cache() in vLLM, /flush_cache in SGLang. Turns kept from before an update "
-        "look the same, and are as intended."
-    )
-    return [finding("stale_prefix", list(stale), summary, remedy)]
+    return [finding("stale_prefix", list(stale), summary, RESET_CACHE)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike, read_json
+from megatron_moe_ext.routes.causes import CAPTURE_DECODING, frozen_span
 from megatron_moe_ext.routes.model_shape import ModelShape, is_moe_first
 from megatron_moe_ext.routes.read import MOE_FIRST, Reader
 from megatron_moe_ext.routes.replies import START_FIELDS, first, get
@@ -69,6 +70,11 @@ def check_file(
             )
             place = f"{name} at token {token}, layer row {column}"
             faults.append(f"{counts[kind]} (token, layer) pairs {message.format(place)}")
+    if survey.frozen:
+        faults.append(
+            f"{survey.frozen} rollouts have frozen rows: one route is repeated for different "
+            f"tokens, first in {survey.first_frozen}. {CAPTURE_DECODING}"
+        )
     return {
         "format": ", ".join(sorted(reader.formats)),
         "rollouts": survey.rollouts,
@@ -89,8 +95,8 @@ class _Survey:
     def __init__(self, rollout: Rollout, shape: ModelShape | None) -> None:
         _, layers, self.topk = rollout.routes.expert_ids.shape
         self._shape = shape
-        self.rollouts = self.tokens = self.misfits = 0
-        self.max_id, self.first_misfit = -1, ""
+        self.rollouts = self.tokens = self.misfits = self.frozen = 0
+        self.max_id, self.first_misfit, self.first_frozen = -1, "", ""
         self.written = np.zeros(layers, bool)
         self.counts = {kind: np.zeros(layers, np.int64) for kind in _CELL_FAULTS}
         self.firsts: dict[str, dict[int, tuple[int, int, int, str]]] = {k: {} for k in _CELL_FAULTS}
@@ -106,6 +112,10 @@ class _Survey:
             return
         self.max_id = max(self.max_id, max_id(rollout.routes))
         self.written |= written_layers(ids)
+        if span := frozen_span(ids, rollout.token_ids):
+            self.frozen += 1
+            where = f"{rollout.name} at tokens {span[0]} to {span[-1]}"
+            self.first_frozen = self.first_frozen or where
         missing = ids[:-1].min(axis=2) < 0
         cells = {"missing": missing, "repeated": ~has_route(ids[:-1]) & ~missing}
         if self._shape is not None and max_id(rollout.routes) >= self._shape.num_experts:

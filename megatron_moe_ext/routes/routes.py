@@ -30,7 +30,7 @@ def written_layers(ids: np.ndarray) -> np.ndarray:
     return np.asarray(ids.max(axis=0, initial=0).max(axis=1) > 0)
 
 
-def _spans(mask: np.ndarray) -> list[range]:
+def spans(mask: np.ndarray) -> list[range]:
     """The runs of True in a 1-D mask."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
@@ -125,7 +125,7 @@ class Routes:
         """
         routed = has_route(self._ids[:-1])
         used = routed.any(axis=0)
-        return _spans(np.asarray(~routed[:, used].all(axis=1) | ~used.any()))
+        return spans(np.asarray(~routed[:, used].all(axis=1) | ~used.any()))
 
     def truncate(self, num_tokens: int) -> "Routes":
         """The routes of the first `num_tokens` tokens."""

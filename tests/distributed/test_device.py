@@ -42,6 +42,9 @@ def test_a_micro_batch_runs_on_the_meta_device_from_pinned_memory():
         return tensor
 
     def to(tensor, *args, **kwargs):
+        if tensor.is_meta and args == ("cpu",):  # the routers' choices, kept for a diagnosis
+            copies.append(kwargs["non_blocking"])
+            return tensor
         result = move(tensor, *args, **kwargs)
         if result.is_meta and not tensor.is_meta:
             copies.append(hasattr(tensor, "pinned") and kwargs["non_blocking"])
@@ -70,7 +73,8 @@ def test_a_micro_batch_runs_on_the_meta_device_from_pinned_memory():
             with moe.replay(routes):
                 model(meta(2, 16, dtype=torch.int64))
         assert any("flat.cpu()" in str(entry.statement) for entry in error.traceback)
-        assert copies == [True] * 4  # real rows, padding rows, ids and replayed cells
+        # Real rows, padding rows, ids, parts, replayed cells, own top-k and missing routes.
+        assert copies == [True] * 7
 
     model, copies, move = None, [], torch.Tensor.to
     ranks.run(1, rank)

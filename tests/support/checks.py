@@ -140,9 +140,9 @@ def added_host_reads(setup, spares):
     batch = training.micro_batches(training.samples(setup), setup)[0]
     with _HostReads() as stock:
         model(**batch.inputs).sum().backward()
-    ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+    ext.apply_patches({"balance_for": "tokens"})
     moe = ext.attach(model, spare_experts_per_rank=spares)
-    with moe.step(), _HostReads() as plugin:
+    with pytest.warns(ext.MoeExtWarning, match="disagree"), moe.step(), _HostReads() as plugin:
         with moe.replay(batch.routes):
             output = model(**batch.inputs)
         output.sum().backward()

@@ -120,7 +120,10 @@ def assert_replays(setup, wanted, spares):
     others = training.micro_batches(training.samples(setup, seed=1), setup)
     training.forward_backward(model, others, routing, forward_only=True)
     batches = training.micro_batches(training.samples(setup), setup)
-    with pytest.warns(ext.MoeExtWarning, match="agree with the live router"), moe.step() as report:
+    with (
+        pytest.warns(ext.MoeExtWarning, match="disagree with the router's own"),
+        moe.step() as report,
+    ):
         loss = training.forward_backward(model, batches, routing)
 
     assert_equal(wanted, loss, model, setup)

@@ -130,9 +130,9 @@ def test_a_stale_prefix(run, everywhere):
     assert everywhere or len(found["rollouts"]) == 1
 
 
-def test_other_weights_are_not_given_a_usual_cause(run):
+def test_other_weights(run):
     [found] = run.findings(lambda ids, _: run.disturbed(ids, 0.8))
-    assert found["cause"] == "unknown"
+    assert found["cause"] == "weights"
 
 
 def test_one_bad_layer_is_named(run):
@@ -141,7 +141,7 @@ def test_one_bad_layer_is_named(run):
         return ids
 
     [found] = run.findings(one_layer)
-    assert found["cause"] == "unknown" and "in layer 2," in found["evidence"]
+    assert (found["cause"], found["layer"]) == ("one_layer", 2)
 
 
 def test_no_routes_at_all(run):

@@ -6,7 +6,8 @@ Shapes: M MoE layers of the model, L of one chunk, E experts, K experts per toke
 import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore.forward import MicroBatch, route_columns
+from megatron_moe_ext.mcore.forward import MicroBatch
+from megatron_moe_ext.mcore.model import route_columns
 from megatron_moe_ext.routes.model_shape import ModelShape
 
 

@@ -1,0 +1,246 @@
+"""Faults planted in vLLM's own rollouts, and what the training step says about each."""
+
+import dataclasses
+import warnings
+
+from tests.support import jobs, ranks
+
+# isort: split
+import numpy as np
+import pytest
+import torch
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.launcher.batches import Dataset
+from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.launcher.model import build_model
+from megatron_moe_ext.launcher.passes import forward_backward
+
+QWEN = "qwen3moe_dense0"
+BAD = 26  # of 64
+LAYOUTS = {"one rank": {}, "split": dict(pp=2, cp=2, ep=2, ranks=8, packed=True)}
+
+
+def changed(rollouts, change, only=None):
+    """`change` makes a rollout's rows `[tokens - 1, layers, topk]` from a copy of them."""
+
+    def one(rollout):
+        ids = change(rollout.routes.expert_ids[:-1].copy(), rollout)
+        return dataclasses.replace(rollout, routes=ext.Routes(ids, num_tokens=len(ids) + 1))
+
+    return [one(item) if only in (None, n) else item for n, item in enumerate(rollouts)]
+
+
+def renamed(ids, _):
+    ids[:, 1:] = np.random.default_rng(0).permutation(16)[ids[:, 1:]]
+    return ids
+
+
+def two_moved(ids, _):
+    ids[:, 1:] = np.array([1, 0, *range(2, 16)])[ids[:, 1:]]
+    return ids
+
+
+def frozen(ids, rollout):
+    ids[rollout.prompt_length :] = ids[rollout.prompt_length - 1]
+    return ids
+
+
+def one_layer(ids, _):
+    ids[:, 2] = np.random.default_rng(0).permutation(ids[:, 2])
+    return ids
+
+
+class Bench:
+    """One rank's part of the real checkpoint."""
+
+    def __init__(self, model=QWEN, kind="bf16", plugin=None, **settings):
+        self.job = jobs.replay_job(model, kind, micro_batch_size=16, **settings)
+        checkpoint = Checkpoint(self.job.model)
+        self.rollouts = self.job.load_rollouts(checkpoint)
+        self.model, self.plugin = build_model(self.job, checkpoint), plugin or {}
+        self.restart()
+
+    def restart(self):
+        ext.remove_patches()
+        ext.apply_patches(self.plugin)
+        self.moe = ext.attach(self.model)
+
+    def step(self, rollouts, prompts=True):
+        batches = Dataset(rollouts, self.job).micro_batches(range(len(rollouts)))
+
+        def forward_step(batches, chunk):
+            batch = next(batches)
+            fillers = [0] * (len(batch.routes) - len(batch.members))
+            lengths = [rollouts[n].prompt_length for n in batch.members] + fillers
+            told = dict(prompt_lengths=lengths if prompts else None, names=batch.members + fillers)
+            with self.moe.replay(batch.routes, **told):
+                return chunk(**batch.inputs), lambda output: (output.sum(), {})
+
+        with warnings.catch_warnings(record=True) as self.alarms:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", ext.MoeExtWarning)
+            with torch.no_grad(), self.moe.step() as report:
+                forward_backward(forward_step, self.model, batches, forward_only=True)
+        return report
+
+    def findings(self, rollouts, **options):
+        """Of a run's first step, which has no history to go by."""
+        self.restart()
+        return self.step(rollouts, **options).findings
+
+    def scale(self, name, factor):
+        for chunk in self.model:
+            for layer in chunk.decoder.layers:
+                for path, weight in layer.named_parameters(f"{layer.layer_number - 1}"):
+                    if path.startswith(name):
+                        weight.data *= factor
+
+
+@pytest.fixture(scope="module")
+def planted():
+    """By fault: the rollouts, and the cause and the first bad layer to be named."""
+
+    def older_routes():
+        bench = Bench()
+        bench.scale("0.mlp", 0.85)
+        found = []
+        for rollout in bench.rollouts:
+            tokens = torch.tensor(rollout.token_ids)[None]
+            with torch.no_grad(), bench.moe.record([tokens.numel()]) as recorded:
+                bench.model[0](tokens, None, None)
+            found.append(recorded[0].expert_ids)
+        return bench.rollouts, found
+
+    [(rollouts, older)] = ranks.run(1, older_routes)
+    by_name = {rollout.name: ids for rollout, ids in zip(rollouts, older, strict=True)}
+
+    def stale(ids, rollout):
+        cached = (rollout.prompt_length - 1) // 16 * 16  # whole blocks of the prefix cache
+        ids[:cached, 1:] = by_name[rollout.name][:cached]
+        return ids
+
+    many = (rollouts * 3)[:64]
+    return {
+        "token shift": (changed(rollouts, lambda ids, _: np.roll(ids, -1, 0)), "token_shift", 1),
+        "layer shift": (changed(rollouts, lambda ids, _: np.roll(ids, -1, 1)), "layer_shift", 1),
+        "physical ids": (changed(rollouts, renamed), "physical_ids", 1),
+        "two experts moved": (changed(rollouts, two_moved), "physical_ids", 1),
+        "stale prefix": (changed(rollouts, stale), "stale_prefix", 1),
+        "frozen rows": (changed(rollouts, frozen), "frozen_rows", 1),
+        "one bad sample": (changed(many, lambda ids, _: ids[::-1], BAD), "wrong_sample", 1),
+        "one shifted sample": (
+            changed(many, lambda ids, _: np.roll(ids, 1, 0), BAD),
+            "token_shift",
+            1,
+        ),
+        "one bad layer": (changed(rollouts, one_layer), "one_layer", 2),
+    }
+
+
+@pytest.mark.parametrize("parallel", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_step_names_each_fault(planted, parallel):
+    def rank():
+        bench, found = Bench(parallel=parallel), {}
+        assert bench.findings(bench.rollouts) == [] and not bench.alarms
+        for fault, (rollouts, _, _) in planted.items():
+            found[fault] = bench.findings(rollouts)
+        bench.scale("1.mlp.experts", -1)
+        found["weights"] = bench.findings(bench.rollouts)
+        return found, str(bench.alarms[0].message)
+
+    world = jobs.replay_job(QWEN, "bf16", parallel=parallel).parallel
+    results = ranks.run(world.ranks or world.min_ranks, rank)
+    assert all(result == results[0] for result in results)
+    found, alarm = results[0]
+    wanted = {fault: [tuple(row[1:])] for fault, row in planted.items()}
+    named = {fault: [(f["cause"], f["layer"]) for f in found[fault]] for fault in found}
+    assert named == wanted | {"weights": [("weights", 2)]}
+    for fault in ("one bad sample", "one shifted sample"):
+        assert found[fault][0]["samples"] == [str(BAD)]
+    assert "Likely cause: weights. The first bad layer is 2. Seen in " in alarm
+    assert len(alarm) < 2000
+
+
+def test_faults_in_a_part_of_each_sample_need_no_prompt_lengths(planted):
+    def rank():
+        bench = Bench()
+        for fault in ("frozen rows", "stale prefix"):
+            rollouts, cause, _ = planted[fault]
+            assert [f["cause"] for f in bench.findings(rollouts, prompts=False)] == [cause]
+
+    ranks.run(1, rank)
+
+
+def test_a_small_fall_is_judged_by_the_runs_own_history():
+    def rank():
+        bench = Bench()
+        assert bench.step(bench.rollouts).findings == []
+        bench.scale("0.mlp", 0.92)
+        report = bench.step(bench.rollouts)
+        assert 0.5 < report.layer_agreement.min() < report.layer_agreement.max() < 0.83
+        assert [found["cause"] for found in report.findings] == ["weights"]
+        # With no history, it may be a model that always agrees so little.
+        assert bench.findings(bench.rollouts) == []
+
+    ranks.run(1, rank)
+
+
+def test_the_remedy_in_the_alarm_switches_it_off_on_the_ranks_that_take_it(planted):
+    def rank():
+        quiet = torch.distributed.get_rank() == 1
+        bench = Bench(parallel={"ep": 2}, plugin={"min_agreement": 0} if quiet else {})
+        bench.step(planted["token shift"][0])
+        return [str(alarm.message) for alarm in bench.alarms]
+
+    [alarm], none = ranks.run(2, rank)
+    assert alarm.endswith("set min_agreement to 0.") and not none
+
+
+def test_thirty_updates_on_the_same_rollouts_raise_no_alarm():
+    settings = dict(steps=30, lr=1e-5, micro_batch_size=23, plugin={"strict": True})
+    [steps] = jobs.run(jobs.train_job(**settings))
+    assert steps[-1]["moe/agreement"] < steps[0]["moe/agreement"]
+
+
+def test_the_report_equals_agreement_counted_by_sets():
+    def rank():
+        bench = Bench(parallel=dict(cp=2, pp=2, packed=True))
+        return bench.step(changed(bench.rollouts, gappy))
+
+    def oracle():
+        bench, equal, missing = Bench(), [], []
+        for rollout in changed(bench.rollouts, gappy):
+            tokens = torch.tensor(rollout.token_ids)[None]
+            with torch.no_grad(), bench.moe.replay([rollout.routes], observe=True) as own:
+                bench.model[0](tokens, None, None)
+            for at, layer in np.ndindex(tokens.numel() - 1, 3):
+                ids = set(rollout.routes.expert_ids[at, layer + 1])
+                missing.append((layer, ids == {-1}))
+                if ids != {-1}:
+                    same = ids == set(own[0].expert_ids[at, layer])
+                    equal.append((layer, at >= rollout.prompt_length, same))
+        return np.array(equal), np.array(missing)
+
+    def gappy(ids, _):
+        ids[2:5, 2] = -1
+        return ids
+
+    report, [(equal, missing)] = ranks.run(4, rank)[0], ranks.run(1, oracle)
+    by_layer = [equal[equal[:, 0] == m, 2].mean() for m in range(3)]
+    assert report.layer_agreement == pytest.approx(by_layer)
+    assert report.layer_missing == pytest.approx(missing[:, 1].reshape(-1, 3).mean(axis=0))
+    wanted = {
+        "moe/agreement_worst_layer": min(by_layer),
+        "moe/agreement_prompt": equal[equal[:, 1] == 0, 2].mean(),
+        "moe/agreement_generated": equal[equal[:, 1] == 1, 2].mean(),
+        "moe/replayed_fraction": 1 - missing[:, 1].mean(),
+    }
+    assert {key: report.metrics()[key] for key in wanted} == pytest.approx(wanted)
+
+
+def test_no_replay_does_not_look_like_agreement():
+    [[step]] = jobs.run(jobs.train_job(mode="off"))
+    assert step["moe/agreement"] == 1  # as released
+    assert step["moe/replayed_fraction"] == step["moe/agreement_worst_layer"] == 0
+    assert step["moe/agreement_prompt"] == step["moe/agreement_generated"] == 0
