@@ -118,6 +118,24 @@ def test_axes_against_the_model(changed, change, only, message):
     assert message in report(changed(change, only), "--model", MODEL)["faults"][0]
 
 
+@pytest.mark.parametrize("tokens_vary", [True, False])
+def test_frozen_rows_need_no_prompt_length(tmp_path, tokens_vary):
+    """192 sound rows, then one route for 63 tokens. That is sound too if they are one token."""
+    ids = np.load(DATA / "granite_routes.npz")["routes"][0, :255].copy()
+    ids[192:] = ids[191]
+    tokens = [*range(192), *(range(64) if tokens_vary else [191] * 64)]
+    record = dict(
+        prompt_token_ids=tokens[:1], token_ids=tokens[1:], routed_experts=vllm_payload(ids)
+    )
+    faults = report(write_lines(tmp_path / "a.jsonl", [record]))["faults"]
+    assert ["frozen rows" in f and "tokens 192 to 254" in f for f in faults] == [True] * tokens_vary
+
+
+@pytest.mark.parametrize("model", [*MODELS, "granite"])
+def test_real_rollouts_have_no_frozen_rows(model):
+    assert report(rollouts_file(model, "bf16"))["faults"] == []
+
+
 def test_sglangs_encoding_needs_the_model(changed):
     path = changed(lambda ids: ids, encode=sglang_payload)
     assert "--model" in report(path)["error"]

@@ -130,6 +130,17 @@ def test_a_stale_prefix(run, everywhere):
     assert everywhere or len(found["rollouts"]) == 1
 
 
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_frozen_rows(run, everywhere):
+    def frozen(ids, prompt_length):
+        ids[prompt_length:] = ids[prompt_length - 1]
+        return ids
+
+    [found] = run.findings(frozen, only=None if everywhere else run.longest)
+    assert found["cause"] == "frozen_rows" and run.longest in found["rollouts"]
+    assert everywhere or len(found["rollouts"]) == 1
+
+
 def test_other_weights(run):
     [found] = run.findings(lambda ids, _: run.disturbed(ids, 0.8))
     assert found["cause"] == "weights"
