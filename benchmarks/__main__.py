@@ -13,6 +13,8 @@ PEERS = Path(__file__).parents[1] / "build" / "peers"
 SECTIONS = {
     "mismatch": "mismatch:small_models",
     "granite": "mismatch:granite",
+    "verdict": "mismatch:sound_files",
+    "long-rollout": "mismatch:long_rollout",
     "replay": "steps:replay",
     "preparation": "preparation:run",
     "borrowing": "borrowing:run",

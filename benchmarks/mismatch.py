@@ -1,6 +1,12 @@
 """How far Megatron's log-probs are from vLLM's bf16 ones, routed live and replayed."""
 
+import json
+import resource
+import tempfile
 from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from megatron_moe_ext.cli.launching import run_jobs
 from megatron_moe_ext.launcher.settings import Job
@@ -36,9 +42,51 @@ def small_models() -> list[tuple[str, str]]:
     return [figure for name, model in data.MODELS.items() for figure in measure(name, model)]
 
 
-def granite() -> list[tuple[str, str]]:
+def _granite_folder() -> Path:
     """Downloads 2.7 GB on first use."""
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(GRANITE, allow_patterns=["config.json", "*.safetensors*"])
-    return measure("granite", Path(folder))
+    return Path(snapshot_download(GRANITE, allow_patterns=["config.json", "*.safetensors*"]))
+
+
+def granite() -> list[tuple[str, str]]:
+    return measure("granite", _granite_folder())
+
+
+def sound_files() -> list[tuple[str, str]]:
+    """What rounding leaves of the figure that the verdict limits, on one rank."""
+    figures = []
+    for name, model in (data.MODELS | {"granite": _granite_folder()}).items():
+        for engine in ("bf16",) if name == "granite" else ("fp32", "bf16"):
+            for trainer in ("fp32", "bf16"):
+                job = Job(model=model, rollouts=[data.rollouts_file(name, engine)], dtype=trainer)
+                result = run_jobs([job], cpu_ok=True)["replay"]
+                verdict = result["verdict"]
+                faults = len(verdict["findings"] + result["diagnosis"]["findings"])
+                figure = f"capped k3 {verdict['capped_k3']:.1e}, {faults} faults"
+                figures.append((f"{name}: vLLM in {engine}, Megatron in {trainer}", figure))
+    return figures
+
+
+def long_rollout(tokens: int = 8192, vocabulary: int = 151_936) -> list[tuple[str, str]]:
+    """The tiny Qwen3-MoE with Qwen3's vocabulary. Made-up log-probs make it try temperatures."""
+    source, random = data.MODELS["qwen3moe_dense0"], np.random.default_rng(0)
+    config = json.loads((source / "config.json").read_text())
+    weights = load_file(source / "model.safetensors")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[name] = weights[name][random.integers(config["vocab_size"], size=vocabulary)]
+    record = {
+        "prompt_token_ids": [0],
+        "token_ids": random.integers(vocabulary, size=tokens - 1).tolist(),
+        "logprobs": [-1.0] * (tokens - 1),
+        "routed_experts": np.tile([0, 1, 2, 3], (tokens - 1, 3, 1)).tolist(),
+    }
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        save_file(weights, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config | {"vocab_size": vocabulary}))
+        (folder / "long.json").write_text(json.dumps(record))
+        job = Job(model=folder, rollouts=[folder / "long.json"], plugin={"min_agreement": 0})
+        run_jobs([job], cpu_ok=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # in KiB on Linux
+    return [(f"{tokens} tokens, vocabulary {vocabulary}: peak memory", f"{peak * 1024e-9:.2f} GB")]

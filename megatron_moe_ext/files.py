@@ -10,8 +10,9 @@ import tempfile
 import uuid
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -28,12 +29,18 @@ _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # A zip file, and the forma
 _MAX_JSON_MB, _MAX_YAML_MB = 500, 16
 _MAX_VALUES, _MAX_VALUES_PER_BYTE = 1_000_000, 20
 
+# Wraps each file that is opened. The commands set it to show how far a read has come.
+read_watcher: ContextVar[Callable[[io.BufferedReader], io.BufferedReader]] = ContextVar(
+    "read_watcher", default=lambda file: file
+)
+
 
 @contextmanager
 def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """Open a file, gzipped or not. The content decides, never the file name."""
     try:
-        with open(path, "rb") as raw:
+        with open(path, "rb") as file:
+            raw = read_watcher.get()(file)
             yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise MoeExtError(

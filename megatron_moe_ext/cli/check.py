@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from megatron_moe_ext.cli.output import json_option, note, print_json, say
+from megatron_moe_ext.cli.output import json_option, note, print_json, progress_bar, say
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.routes.model_shape import ModelShape, as_shape
 from megatron_moe_ext.routes.preflight import check_file, read_request
@@ -41,9 +41,10 @@ def command(
     prompts, start = (None, start) if request is None else read_request(request)
     reports: list[dict[str, Any]] = []
     status = 0
-    for file in files:
+    for number, file in enumerate(files, 1):
         try:
-            report = {"file": file, **check_file(file, shape, prompts, start)}
+            with progress_bar(f"Checking file {number} of {len(files)}"):
+                report = {"file": file, **check_file(file, shape, prompts, start)}
         except MoeExtError as error:
             note(f"Error: {error}")
             reports.append({"file": file, "error": str(error)})

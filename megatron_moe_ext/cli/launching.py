@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
-from rich.progress import Progress
 
-from megatron_moe_ext.cli.output import note, print_table, say
+from megatron_moe_ext.cli.output import note, print_table, progress_bar, say
 
 if TYPE_CHECKING:
     from megatron_moe_ext.launcher.settings import Job
@@ -21,21 +19,11 @@ def run_jobs(jobs: Sequence["Job"], *, cpu_ok: bool = False, show_steps: bool = 
     from megatron_moe_ext.launcher.ranks import RankFailure, launch
 
     result: Result = {"steps": []}
-    console = Console(stderr=True)
-    # Step lines go above the bar only where both share a terminal.
-    progress = Progress(
-        console=console,
-        transient=True,
-        redirect_stdout=Console().is_terminal,
-        disable=not console.is_terminal or "LOCAL_RANK" in os.environ,
-    )
-    task = progress.add_task("Starting", total=None)
 
     def on_event(event: Result) -> None:
         kind = event.pop("event")
         if kind == "progress":
-            done, total = event["done"], event["total"]
-            progress.update(task, description=event["text"], completed=done, total=total)
+            update(event["text"], event["done"], event["total"])
         elif kind == "note":
             note(event["text"])
         elif kind == "step":
@@ -46,7 +34,7 @@ def run_jobs(jobs: Sequence["Job"], *, cpu_ok: bool = False, show_steps: bool = 
             result[kind] = event
 
     try:
-        with progress:
+        with progress_bar("Reading the rollouts") as update:
             launch(jobs, on_event, cpu_ok=cpu_ok)
     except RankFailure as failure:
         raise click.ClickException(str(failure)) from None

@@ -6,6 +6,7 @@ import click
 
 from megatron_moe_ext.cli.launching import Result, print_mismatch, run_jobs
 from megatron_moe_ext.cli.output import json_option, print_json, print_table, say
+from megatron_moe_ext.routes.verdict import MAX_K3
 
 _WORST_SHOWN = 5
 _SIZES = {
@@ -51,6 +52,22 @@ def _size_options(command: Any) -> Any:
 @_size_options
 @click.option("--packed", is_flag=True, help="Pack each micro-batch instead of padding it.")
 @click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", show_default=True)
+@click.option(
+    "--temperature",
+    type=click.FloatRange(0.01, 100),
+    default=1.0,
+    show_default=True,
+    metavar="T",
+    help="The temperature at which the engine took its log-probs. 1 for raw ones.",
+)
+@click.option(
+    "--max-k3",
+    type=click.FloatRange(0, min_open=True),
+    default=MAX_K3,
+    show_default=True,
+    metavar="K3",
+    help="The most mismatch with replay that is put down to rounding.",
+)
 @click.option("--micro-batch-size", type=click.IntRange(1), metavar="N", default=2)
 @click.option("--spare-experts", type=click.IntRange(0), metavar="N", default=0, help="Per rank.")
 @click.option("--dump", metavar="DIR", help="Dump each MoE layer's tensors, for `moe-ext compare`.")
@@ -67,6 +84,7 @@ def command(as_json: bool, spare_experts: int, dump: str | None, **settings: Any
     plugin |= {"spare_experts_per_rank": spare_experts, "balance_for": "tokens", "dump_path": dump}
     job = load_settings(Job, settings | {"parallel": parallel, "plugin": plugin})
     result = run_jobs([job])["replay"]
+    findings = result["diagnosis"]["findings"] + result["verdict"]["findings"]
     if as_json:
         print_json(result)
     else:
@@ -74,15 +92,16 @@ def command(as_json: bool, spare_experts: int, dump: str | None, **settings: Any
         if spare_experts:
             before, after = result["rank_imbalance_unbalanced"], result["rank_imbalance"]
             say(f"Busiest rank over mean {before:.3f}, with balancing {after:.3f}")
-        _print_diagnosis(result["diagnosis"])
-    raise SystemExit(1 if result["diagnosis"]["findings"] else 0)
+        _print_agreement(result["diagnosis"])
+        _print_findings(findings, [row["name"] for row in result["diagnosis"]["rollouts"]])
+    raise SystemExit(1 if findings else 0)
 
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
-def _print_diagnosis(diagnosis: Result) -> None:
+def _print_agreement(diagnosis: Result) -> None:
     say()
     layers = diagnosis["layers"]
     print_table(["Layer", "Agreement"], ([r["layer"], _percent(r["agreement"])] for r in layers))
@@ -96,9 +115,14 @@ def _print_diagnosis(diagnosis: Result) -> None:
             for row in [*worst[:_WORST_SHOWN], diagnosis | {"name": "all"}]
         ),
     )
-    for found in diagnosis["findings"]:
-        count, cause = len(found["rollouts"]), found["cause"].replace("_", " ")
-        say(f"\nFault in {count} of {len(diagnosis['rollouts'])} rollouts: {cause}.")
+
+
+def _print_findings(findings: list[Result], names: list[str]) -> None:
+    for found in findings:
+        numbers, cause = found["rollouts"], found["cause"].replace("_", " ")
+        say(f"\nFault in {len(numbers)} of {len(names)} rollouts: {cause}.")
+        if 0 < len(numbers) < len(names):
+            say(f"The first is {names[numbers[0]]}.")
         say(f"{found['evidence']}\n{found['remedy']}")
-    if not diagnosis["findings"]:
+    if not findings:
         say("\nNo fault found.")

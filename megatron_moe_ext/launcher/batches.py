@@ -42,6 +42,7 @@ class Dataset:
     def __init__(self, rollouts: Sequence[Rollout], job: Job) -> None:
         self.rollouts, self._layout, self._size = rollouts, job.parallel, job.micro_batch_size
         self.generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
+        self.owners = np.arange(len(rollouts)).repeat(self.generated)  # each token's rollout
         self._starts = np.cumsum([0, *self.generated])
         self._multiple = self._layout.tp * (2 * self._layout.cp if self._layout.cp > 1 else 1)
 

@@ -38,6 +38,7 @@ def launch(jobs: Sequence[Job], on_event: Callable[[Event], None], *, cpu_ok: bo
 
         return run_rank(jobs, on_event)
 
+    on_event({"event": "progress", "text": "Loading the model", "done": 0, "total": None})
     import torch
 
     environment = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)), **os.environ}

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import pydantic
 from pydantic.dataclasses import dataclass
@@ -14,6 +14,7 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.routes.read import read_rollouts
 from megatron_moe_ext.routes.rollout import Rollout
+from megatron_moe_ext.routes.verdict import MAX_K3
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Size, load_settings
 
 _Positive = Annotated[float, pydantic.Field(gt=0)]
@@ -81,6 +82,7 @@ class Job:
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
     dtype: Literal["fp32", "bf16"] = "fp32"
     temperature: Annotated[float, pydantic.Field(ge=0.01, le=100)] = 1.0  # divides the logits
+    max_k3: _Positive = MAX_K3  # for replay's verdict
     micro_batch_size: Annotated[Size, pydantic.Field(le=4096)] = 2
     plugin: Config = dataclasses.field(default_factory=Config)
     timeout: Annotated[_Positive, pydantic.Field(le=10**9)] = 600  # seconds to wait for a rank
@@ -112,6 +114,7 @@ class TrainJob(Job):
     lr: _Positive = 1e-6
     clip: _Positive = 0.2
     save: Path | None = None
+    max_k3: ClassVar[float] = MAX_K3  # type: ignore[misc]  # not a key of training
 
     @pydantic.field_validator("mode", mode="before")
     @classmethod

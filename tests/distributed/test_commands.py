@@ -40,6 +40,7 @@ def test_replay_acts_as_a_rank_under_torchrun_and_prints_one_json_object():
     mismatch = {"k3_kl", "max_logprob_gap", *(f"extreme_share_{ratio}" for ratio in (2, 5, 10))}
     assert mismatch <= result["live"].keys() & result["replay"].keys()
     diagnosis = result["diagnosis"]
+    assert result["verdict"].keys() >= {"tokens", "capped_k3", "max_k3", "findings"}
     agreements = {"agreement", "prompt_agreement", "generation_agreement"}
     assert agreements | {"findings"} <= diagnosis.keys()
     assert agreements | {"name"} <= diagnosis["rollouts"][0].keys()
@@ -54,7 +55,29 @@ def test_replay_exits_1_and_names_the_fault(tmp_path):
     ext.save_rollouts(tmp_path / "shifted", [ext.Rollout(**fields) for fields in shifted])
     arguments = ["--model", MODEL, "--rollouts", tmp_path / "shifted"]
     out, _ = commands.python(*MOE_EXT, "replay", *arguments, code=1)
-    assert "Fault in 23 of 23 rollouts: layer shift." in out
+    assert "Fault in 23 of 23 rollouts: layer shift." in out and "rollouts: routes." in out
+
+
+def test_replay_names_a_temperature_with_progress_on_a_terminal_and_then_takes_it(tmp_path):
+    """With its head scaled by 0.7, the model gives vLLM's log-probs at temperature 0.7."""
+    weights = load_file(MODEL / "model.safetensors")
+    weights["lm_head.weight"] *= 0.7
+    save_file(weights, tmp_path / "model.safetensors")
+    shutil.copy(MODEL / "config.json", tmp_path)
+    arguments = [*MOE_EXT, "replay", "--model", tmp_path, "--rollouts", ROLLOUTS]
+    out, screen = commands.on_terminal(*arguments, code=1)
+    assert "The routes agree and the log-probs do not" in out and "No fault" not in out
+    assert "Temperature 0.7 would fit" in out and "--temperature 0.7 " in out
+    assert "Scoring with replay" in screen and "Scoring" not in out
+    out, err = commands.python(*arguments, "--temperature", 0.7, FORCE_COLOR=1)
+    assert "No fault found" in out and len(err.splitlines()) == 1
+
+
+def test_a_long_read_shows_its_progress_on_a_terminal(tmp_path):
+    (tmp_path / "[b]ig.jsonl").write_text(ROLLOUTS.read_text() * 20)
+    out, screen = commands.on_terminal(*MOE_EXT, "check", tmp_path / "[b]ig.jsonl", "--json")
+    assert json.loads(out)["files"][0]["rollouts"] == 460
+    assert "Reading [b]ig.jsonl" in screen and "100%" in screen
 
 
 def test_the_example_config_trains_and_leaves_statistics(tmp_path):
@@ -106,6 +129,8 @@ def refusal(*arguments):
         ("learning_rate: 1", "learning_rate"),
         ("plugin: {spare_experts: 1}", "spare_experts_per_rank"),
         ("mode: r4", "mode"),
+        ("temperature: 0", "temperature"),
+        ("max_k3: 1", "max_k3"),
         ("lr: fast", "lr"),
         ("parallel: {ep: 3}", "ep = 3 does not divide the 16 experts"),
         ("parallel: {pp: 3}", "does not divide the 4 layers"),

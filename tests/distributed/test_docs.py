@@ -1,5 +1,6 @@
 """The manual's examples run, and what it links to exists."""
 
+import dataclasses
 import inspect
 import re
 
@@ -52,9 +53,8 @@ def test_the_readmes_integration_example_runs():
 def test_every_setting_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     kinds = (ext.Config, ext.PlacementConfig, TrainJob, Parallel)
-    assert [
-        key for kind in kinds for key in kind.__dataclass_fields__ if f"`{key}`" not in manual
-    ] == []
+    keys = [field.name for kind in kinds for field in dataclasses.fields(kind)]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
     assert resolve_config(ROOT / "configs" / "plugin.yaml").placement.num_ranks == 8
 
 

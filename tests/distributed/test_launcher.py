@@ -46,6 +46,7 @@ def test_every_layout_gives_vllms_logprobs_and_one_ranks_gradient(layout, one_ra
     for result in results:
         assert result["replay"]["max_logprob_gap"] < 1e-4
         assert (result["agreement"], result["fallback_fraction"]) == (1, 0)
+        assert result["verdict"]["findings"] == []
     for key in ("loss", "grad_norm", "moe/expert_imbalance", "moe/agreement"):
         assert step[key] == pytest.approx(one_rank_step[key], rel=1e-5)
 
@@ -54,7 +55,7 @@ def test_every_layout_gives_vllms_logprobs_and_one_ranks_gradient(layout, one_ra
 def test_replay_cuts_k3_tenfold_and_raises_no_alarm(model):
     [result] = jobs.run(jobs.replay_job(model, "bf16"))
     assert result["replay"]["k3_kl"] < result["live"]["k3_kl"] / 10
-    assert result["diagnosis"]["findings"] == []
+    assert result["diagnosis"]["findings"] == result["verdict"]["findings"] == []
 
 
 def test_a_sharded_checkpoint(tmp_path):
@@ -146,7 +147,10 @@ def test_a_planted_cause_is_named(cause, fault, older_routes, tmp_path):
         faulty.append(dataclasses.replace(rollout, routes=ext.Routes(ids, num_tokens=len(ids) + 1)))
     ext.save_rollouts(tmp_path / "faulty", faulty)
     job = jobs.replay_job(QWEN, "bf16", rollouts=[tmp_path / "faulty"], plugin=QUIET)
-    assert [found["cause"] for found in jobs.run(job)[0]["diagnosis"]["findings"]] == [cause]
+    [result] = jobs.run(job)
+    assert [found["cause"] for found in result["diagnosis"]["findings"]] == [cause]
+    if cause != "stale_prefix":  # which leaves the generated tokens' log-probs within the limit
+        assert [found["cause"] for found in result["verdict"]["findings"]] == ["routes"]
 
 
 def test_compare_finds_a_fault_in_one_layer_across_layouts(tmp_path):

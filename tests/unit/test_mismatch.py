@@ -44,7 +44,8 @@ def test_nan_is_not_hidden(values):
     [
         (([[0], [0]], [0, 0]), "Pass one shape"),
         (([0, 0], [0, 0], [1]), r"the mask \(1,\)"),
-        (([[0], [0, 0]], [[0], [0, 0]]), "ragged"),
+        (([[0], [0, 0]], [[0, 0], [0]]), "Sequence 0 has the lengths 1 in the trainer's"),
+        (([[0], 0], [[0], 0]), "not numbers in rows"),
         (([0], [0], [0.5]), "other than 0 and 1"),
     ],
 )

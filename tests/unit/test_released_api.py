@@ -55,6 +55,8 @@ SIGNATURES = {
     "load_rollouts": "path, *, samples=None, layers=None",
     "mismatch_metrics": "trainer_logprobs, rollout_logprobs, mask=None",
     "diagnose": "rollouts, model, *, own, live=None",
+    "diagnose_logprobs": "trainer_logprobs, rollout_logprobs, mask=None, *, agreement=None, "
+    "own_logprobs=None, temperature=1.0, max_k3=0.005",
     "route_agreement": "a, b",
     "read_statistics": "path, *, steps=None, num_model_layers=None",
     "plan_placement": f"load, *, {CLUSTER}, previous=None",
