@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,48 +33,62 @@ def _is_grpo(args: Any) -> bool:
 
 
 def _policy(trainer: Any) -> Policy | None:
-    if not hasattr(trainer, "wrapped_models"):
-        raise _SWIFT.refuse("Ray pipeline", "it scores in workers of its own", "Use megatron rlhf")
     mode = trainer.args.router_replay_mode
     return policy_of(_SWIFT, trainer.wrapped_models, None if mode == "disabled" else mode)
 
 
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.__init__")
 def _start(stock: Call, self: Any, args: Any, template: Any) -> None:
-    if not _is_grpo(args):
-        if args.router_replay_mode != "disabled":
-            raise _SWIFT.refuse("--router_replay_mode", "only GRPO has routes to replay")
-        return stock()
-    if template.padding_side != "right":
-        raise _SWIFT.refuse("--padding_side left", "it shifts the routes", "Pad on the right")
-    if args.mlp_padding_free and not args.padding_free and args.micro_batch_size > 1:
+    grpo = _is_grpo(args)
+    if grpo and not hasattr(self, "_generate_and_score_completions"):
+        raise _SWIFT.refuse("Ray pipeline", "it scores in workers of its own", "Use megatron rlhf")
+    if not grpo and args.router_replay_mode != "disabled":
+        raise _SWIFT.refuse("--router_replay_mode", "only GRPO has routes to replay")
+    stock()  # which may turn padding_free off
+    if not self.config.num_moe_experts:
+        return
+    # Other trainers stack chosen and rejected samples, even in a micro-batch of 1.
+    if args.mlp_padding_free and not args.padding_free and (args.micro_batch_size > 1 or not grpo):
         reason = "it regroups the tokens inside each layer"
         raise _SWIFT.refuse("--mlp_padding_free", reason, "Use --padding_free true in its place")
-    stock()
+    if grpo and template.padding_side != "right":
+        raise _SWIFT.refuse("--padding_side left", "it shifts the routes", "Pad on the right")
     known = getattr(self.config, "cp_partition_mode", "zigzag")
-    if self.config.context_parallel_size > 1 and args.cp_partition_mode != known:
+    if grpo and self.config.context_parallel_size > 1 and args.cp_partition_mode != known:
         setting = f"--cp_partition_mode {args.cp_partition_mode}"
         raise _SWIFT.refuse(setting, f"this Megatron takes the batch as {known}", f"Set {known}")
     # This spares each layer the host sync of ms-swift's own replay.
     self.config.moe_enable_routing_replay = False
 
 
-def _split(trainer: Any, batch: dict[str, Any]) -> tuple[MicroBatch, dict[str, Any]]:
-    """The batch's routes, and the rest of it. The collator's are `[b, s, layers, topk]`."""
-    rest = dict(batch)
-    ids, lengths = rest.pop(_ROUTES, None), list(batch["seq_lens"])
-    if isinstance(ids, MicroBatch):
-        return ids, rest
-    if ids is not None:
-        rows = ids = ids.cpu()
-        if trainer.args.padding_free:
-            positions = batch[
-                "text_position_ids" if "text_position_ids" in batch else "position_ids"
-            ]
-            starts = (positions.flatten() == 0).nonzero().flatten().tolist()
-            rows = ids[0].tensor_split(starts[1:])  # fake sequences may follow the samples
-        ids = [rows[i][:length] for i, length in enumerate(lengths)]
-    return MicroBatch.of(lengths, ids), rest
+@_SWIFT.around(f"{_GRPO}:collate_to_grpo_micro_batch")
+def _collate(stock: Call, samples: list[Any], router_replay_mode: str) -> Any:
+    """The batch carries a `MicroBatch` in place of a padded copy of the routes on the device."""
+    ids = [sample.routed_experts for sample in samples]
+    whole = router_replay_mode == "R3" and all(part is not None for part in ids)
+    prompts = [_prompt_length(sample.encoded["labels"]) for sample in samples]
+    inputs, rest = stock(samples=[replace(sample, routed_experts=None) for sample in samples])
+    inputs[_ROUTES] = MicroBatch.of(
+        list(inputs["seq_lens"]),
+        ids if whole else None,
+        prompt_lengths=prompts,
+        names=[sample.request_id for sample in samples],
+    )
+    return inputs, rest
+
+
+def _prompt_length(labels: list[int]) -> int:
+    return next((i for i, label in enumerate(labels) if label != -100), len(labels))
+
+
+def _described(batch: dict[str, Any]) -> MicroBatch:
+    if not isinstance(micro_batch := batch.get(_ROUTES), MicroBatch):
+        raise _SWIFT.moved(f"a batch did not come from {_GRPO}.collate_to_grpo_micro_batch")
+    return micro_batch
+
+
+def _for_model(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield {key: value for key, value in batch.items() if key != _ROUTES}
 
 
 def _silence() -> bool:
@@ -88,17 +103,17 @@ def _silence() -> bool:
 def _score(stock: Call, self: Any, data_iterator: Any) -> Any:
     policy, batch = _policy(self), next(data_iterator)
     if not _silence() or policy is None:  # the reference model, a teacher, or replay is off
-        return stock(data_iterator=iter([{k: v for k, v in batch.items() if k != _ROUTES}]))
-    micro_batch, rest = _split(self, batch)
+        return stock(data_iterator=_for_model(batch))
+    micro_batch = _described(batch)
     with policy.routing(micro_batch, self.wrapped_models[0], scoring=True):
-        logprobs, _ = stock(data_iterator=iter([rest]))
+        logprobs, _ = stock(data_iterator=_for_model(batch))
     return logprobs, micro_batch  # the trainer keeps it in the batch, as its routes
 
 
 @_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.forward_step")
-def _forward(stock: Call, self: Any) -> Any:
-    _policy(self)  # the Ray pipeline calls nothing else of the trainer
-    return stock()
+def _forward(stock: Call, data_iterator: Any) -> Any:
+    _silence()
+    return stock(data_iterator=_for_model(next(data_iterator)))
 
 
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.evaluate")
@@ -108,22 +123,20 @@ def _run(stock: Call, self: Any) -> Any:
         return stock()
 
     def describe(arguments: dict[str, Any]) -> list[MicroBatch]:
-        _silence()
-        batches = itertools.islice(arguments["data_iterator"], arguments["num_microbatches"])
-        described, rests = zip(*(_split(self, batch) for batch in batches), strict=True)
-        arguments["data_iterator"] = iter(rests)
-        return list(described)
+        batches = [next(arguments["data_iterator"]) for _ in range(arguments["num_microbatches"])]
+        arguments["data_iterator"] = iter(batches)
+        return [_described(batch) for batch in batches]
 
     policy.moe.step_number = self.state.iteration + 1
     with policy.steering(_BASE, describe if _is_grpo(self.args) else None):
         return stock()
 
 
-@_SWIFT.around(f"{_BASE}:BaseMegatronTrainer._log_callback")
-def _log(stock: Call, self: Any, logs: dict[str, Any]) -> None:
-    stock()
-    if policy := _policy(self):
+@_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.on_log")
+def _log(stock: Call, self: Any, logs: dict[str, Any], prefix: str) -> None:
+    if not prefix and (policy := _policy(self)):  # an evaluation may fall between two logs
         logs.update(policy.take_metrics())
+    stock()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import megatron_moe_ext as ext
@@ -35,6 +37,7 @@ def _start(stock: Call, self: Any, engine_config: Any) -> None:
     # The model is then built without verl's replay objects and its host sync in each layer.
     self.enable_routing_replay = False
     self.moe_ext_step = 1
+    self.moe_ext_alone = self.model_config.model_type == "value_model"
 
 
 @_VERL.around(f"{_ENGINE}.load_checkpoint")
@@ -52,6 +55,18 @@ def _end_step(stock: Call, self: Any) -> Any:
     return stock()
 
 
+@_VERL.around(f"{_ENGINE}.disable_adapter")
+@contextmanager
+def _as_reference(stock: Call, self: Any) -> Iterator[None]:
+    """With LoRA, the reference model is the actor without its adapter."""
+    before, self.moe_ext_alone = self.moe_ext_alone, True
+    try:
+        with stock():
+            yield
+    finally:
+        self.moe_ext_alone = before
+
+
 @_VERL.around(f"{_ENGINE}.forward_backward_batch")
 def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
     import torch
@@ -60,7 +75,7 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
     asked = tensordict_utils.get_non_tensor_data(data, _FLAG, default=False)
     mode = self.engine_config.router_replay.mode
     # Without the flag, a scoring pass is the reference model's, or has nothing to replay.
-    alone = self.model_config.model_type == "value_model" or (forward_only and not asked)
+    alone = self.moe_ext_alone or (forward_only and not asked)
     ids, data = data.get(_ROUTES, None), data.exclude(_FLAG, _ROUTES)
     policy = None if alone else policy_of(_VERL, self.module, None if mode == "disabled" else mode)
     if policy is None:
@@ -69,6 +84,7 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
         raise _VERL.moved(f"{_ROUTES} is no longer a jagged tensor")
     # The routes stay on the host: replay sends only this rank's part to the device.
     samples = None if ids is None else ids.unbind()
+    known = _about_samples(data)
     data[_PLACE] = torch.arange(len(data))
     places: list[int] = []
     batches: list[MicroBatch] = []
@@ -78,7 +94,8 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
         for part in copy.copy(source[0] if isinstance(source, list) else source):
             mine, lengths = part[_PLACE].tolist(), part["input_ids"].offsets().diff().tolist()
             places.extend(mine)
-            batches.append(MicroBatch.of(lengths, samples and [samples[i] for i in mine]))
+            more = {key: [values[i] for i in mine] for key, values in known.items()}
+            batches.append(MicroBatch.of(lengths, samples and [samples[i] for i in mine], **more))
         return batches
 
     policy.moe.step_number = self.moe_ext_step
@@ -92,6 +109,22 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
         if recorded is not None:
             output["model_output"][_ROUTES] = recorded
     return output
+
+
+def _about_samples(data: Any) -> dict[str, list[Any]]:
+    """What the diagnosis can use. A supervised batch has none of it."""
+    from verl.utils import tensordict_utils
+
+    known = {}
+    if (prompts := data.get("prompts", None)) is not None:
+        if prompts.is_nested:
+            lengths = prompts.offsets().diff()
+        else:  # padded on the left
+            lengths = data["attention_mask"][:, : prompts.shape[1]].sum(1)
+        known["prompt_lengths"] = lengths.tolist()
+    if isinstance(names := tensordict_utils.get(data, "uid"), list):
+        known["names"] = [str(name) for name in names]
+    return known
 
 
 def _gathered(moe: ext.MoeHandle, batches: list[MicroBatch], places: list[int]) -> Any:

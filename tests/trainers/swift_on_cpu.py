@@ -5,15 +5,16 @@ model is the tests' own Megatron model, and fixed samples take the place of vLLM
 """
 
 import importlib
-import json
+import itertools
 import os
 import sys
-from pathlib import Path
 from unittest.mock import MagicMock
 
 from tests.support import models, training
+from tests.trainers import tokenizer
 
 # isort: split
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,11 +22,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine
 from megatron.core.models.common.embeddings import rope_utils
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from transformers import PreTrainedTokenizerFast
 
-ROOT = Path(__file__).parents[2]
 GPU_ONLY = """
 transformer_engine transformer_engine.pytorch transformer_engine.pytorch.attention
 triton triton.language
@@ -49,22 +46,10 @@ with pytest.MonkeyPatch.context() as patch:
     importlib.import_module("swift.rlhf_trainers.grpo_trainer")  # once, rather than in every rank
 
 
-def _write_model_folder(folder):
-    """What ms-swift reads before it builds a model: a config and a tokenizer."""
-    config = json.loads((ROOT / "megatron_moe_ext/demo/qwen3moe_dense0/config.json").read_text())
-    words = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer = Tokenizer(WordLevel({word: i for i, word in enumerate(words)}, words[0]))
-    fast = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token=words[0], eos_token=words[2]
-    )
-    fast.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 def pipeline(setup, folder, **options):
     """ms-swift's `megatron rlhf`, up to its template. Loads `external_plugins`."""
     folder = folder / str(dist.get_rank())
-    _write_model_folder(folder)
+    tokenizer.write_model_folder(folder)
     os.environ.update(
         HF_HUB_OFFLINE="1", RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size())
     )
@@ -73,7 +58,8 @@ def pipeline(setup, folder, **options):
         rlhf_type="grpo",
         model=folder,
         model_type="qwen3_moe",
-        template="qwen",
+        template="default",
+        use_chat_template=False,
         output_dir=folder / "output",
         add_version=False,
         check_model=False,
@@ -98,7 +84,10 @@ def pipeline(setup, folder, **options):
         loss_type="dapo",
         beta=1e-30,  # runs the reference model, and leaves the gradient alone
         temperature=1.0,
-        train_iters=2,
+        train_iters=9,
+        lr=0.0,
+        report_to="tensorboard",
+        tensorboard_dir=folder.parent / "board",
         eval_iters=1,
         logging_steps=1,
         clip_grad=0.0,
@@ -135,23 +124,44 @@ class FixedSamples:
 
     samples = ()
 
+    def prompt(self, sample):
+        return 1
+
     def _init_rollout_engine(self):
         self._init_rollout_params()
         self.use_gym_env, self.disable_rollout_importance_sampling = False, True
 
-    def _build_rollout_buffer(self, data_iterator):
-        size, r3 = self.micro_batch_size, self.args.router_replay_mode == "R3"
-        groups = [self.samples[i : i + size] for i in range(0, len(self.samples), size)]
-        batches = []
-        for group in groups[mpu.get_data_parallel_rank() :: mpu.get_data_parallel_world_size()]:
-            routes = [sample.ids if r3 else None for sample in group]
-            inputs, grpo = collate(self.template, self.args, [s.tokens for s in group], routes)
-            grpo.advantages = torch.ones(grpo.completion_mask.shape)
-            grpo.num_items_in_batch = torch.tensor(sum(len(s.tokens) - 1 for s in self.samples))
-            batches.append(self._maybe_compute_logps(inputs | {"grpo_batch": grpo}))
+    def _generate_completions(self, requests):
+        mine = self.samples[mpu.get_data_parallel_rank() :: mpu.get_data_parallel_world_size()]
+        first = self._get_rollout_group().rank() * len(requests)
+        for i, request in enumerate(requests, first):
+            sample = mine[i]
+            prompt, response = np.split(sample.tokens, [self.prompt(sample)])
+            request.messages = [
+                {"role": role, "content": " ".join(f"{token:02}" for token in part)}
+                for role, part in [("user", prompt), ("assistant", response)]
+            ]
+            request.response_token_ids, request.routed_experts = response.tolist(), sample.ids
+            request.request_id = f"request-{i}"
+        return requests
+
+    def _compute_advantages(self, samples, rewards, kl_values):
+        return torch.ones(len(samples))
+
+    def _generate_and_score_completions(self, prompts):
+        batches = super()._generate_and_score_completions(prompts)
         self.scored = [batch["grpo_batch"] for batch in batches]
         self.after_scoring()
-        return [batches]
+        return batches
+
+    def prompts(self):
+        rows = [{"messages": [{"role": "user", "content": "00"}]}] * self.micro_batch_size
+        return itertools.repeat(rows)
+
+    def run(self, steps=1):
+        for _ in range(steps):
+            self.run_train_step(self.prompts(), self.prompts())
+        self.finalize_training()
 
     def after_scoring(self):
         pass
@@ -166,9 +176,8 @@ class FixedSamples:
         return float(total[0] / total[1])
 
 
-def trainer(setup, folder, mode, hook=True, **options):
-    if hook:
-        options["external_plugins"] = ROOT / "patches/swift_hook.py"
+def prepare(setup, folder, mode, **options):
+    """The arguments and the template of a trainer that will get the tests' model."""
     run = pipeline(setup, folder, router_replay_mode=mode, **options)
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # ms-swift does so only on a GPU
     settings = {
@@ -184,9 +193,15 @@ def trainer(setup, folder, mode, hook=True, **options):
 
     base.get_mcore_model = rlhf_mixin.get_mcore_model = build
     base.warmup_jit_function = lambda config, args: None
+    return run.args, run.template
+
+
+def trainer(setup, folder, mode, **options):
+    args, template = prepare(setup, folder, mode, **options)
     # As in ms-swift, the GRPO trainer is first imported now, after the plugins.
     kind = type("Trainer", (FixedSamples, trainers.MegatronGRPOTrainer), {})
-    result = kind(run.args, run.template, vllm_client=None)
-    result.samples = training.samples(setup)
+    result = kind(args, template, vllm_client=None)
+    dense = not setup.settings["num_moe_experts"]
+    result.samples = training.samples(models.Setup() if dense else setup)
     result.setup_model_training()
     return result

@@ -1,7 +1,11 @@
-"""ms-swift's collator and replay helpers, and patches/swift_hook.py in its GRPO trainer."""
+"""ms-swift's collator and replay helpers, and its trainers with the integration."""
 
 import importlib.util
 import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +13,7 @@ if importlib.util.find_spec("mcore_bridge") is None:
     pytest.skip("ms-swift is not installed: run scripts/test_trainers.sh", allow_module_level=True)
 
 from tests.support import layouts, models, oracle, ranks, training
-from tests.trainers import swift_on_cpu
+from tests.trainers import checks, segments, swift_on_cpu
 from tests.trainers.probe import ENGINE_IDS, TOKENS, Probe
 
 # isort: split
@@ -18,6 +22,7 @@ import torch
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from swift.megatron import trainers, utils
+from swift.megatron.trainers import rlhf_mixin
 from swift.megatron.trainers.utils import prepare_batch
 from swift.megatron.utils import router_replay_utils as theirs
 
@@ -25,6 +30,8 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.compat import swift as ours
 from tests.support.models import Setup
 
+ROOT = Path(__file__).parents[2]
+PLUGIN = ROOT / "megatron_moe_ext/integrations/startup/swift_plugin.py"
 ON = {"moe_enable_routing_replay": True}
 
 
@@ -98,8 +105,8 @@ def test_compat_equals_ms_swift_where_that_is_right(setup):
     ranks.run(setup.world, rank, timeout=90)
 
 
-def check_step(trainer, setup, wanted):
-    trainer.run_train_step(None, None)
+def check_step(trainer, setup, wanted, steps=1):
+    trainer.run(steps)
     loss = trainer.scored_loss("old_per_token_logps")
     oracle.assert_equal(wanted, loss, trainer.wrapped_models, setup)
     assert trainer.scored_loss("ref_per_token_logps") != pytest.approx(loss, rel=1e-4)
@@ -112,7 +119,7 @@ def test_compat_makes_the_trainer_equal_one_rank(setup, tmp_path):
     def rank():
         vars(utils).update({name: getattr(ours, name) for name in ours.__all__})
         ours.apply_router_replay_patch()
-        check_step(swift_on_cpu.trainer(setup, tmp_path, "R3", hook=False), setup, wanted)
+        check_step(swift_on_cpu.trainer(setup, tmp_path, "R3"), setup, wanted)
 
     ranks.run(setup.world, rank, timeout=90)
 
@@ -122,129 +129,199 @@ def test_ms_swifts_own_helpers_depend_on_the_batch_size(tmp_path):
 
     def rank(batch_size):
         setup = Setup(batch_size=batch_size)
-        trainer = swift_on_cpu.trainer(setup, tmp_path, "R3", hook=False)
+        trainer = swift_on_cpu.trainer(setup, tmp_path, "R3")
         trainer.samples = training.samples(setup, gaps=False)
-        trainer._build_rollout_buffer(None)
+        trainer._build_rollout_buffer(trainer.prompts())
         return trainer.scored_loss("old_per_token_logps")
 
     [single], [paired] = (ranks.run(1, rank, size, timeout=90) for size in (1, 2))
     assert paired != pytest.approx(single, rel=1e-4)
 
 
+def start(setup, folder, mode, hook=True, spares=0, **options):
+    checks.configure(folder, spares)
+    plugins = {"external_plugins": PLUGIN} if hook else {}
+    return swift_on_cpu.trainer(setup, folder, mode, **plugins | options)
+
+
+def logged(folder, step):
+    """ms-swift writes moe/agreement to TensorBoard as train/moe_agreement."""
+    found = checks.scalars(folder / "board")
+    return {tag.replace("train/moe_", "moe/"): values.get(step) for tag, values in found.items()}
+
+
 def check_r3(setup, folder, spares=0):
     wanted = oracle.reference(setup)
-    config = folder / "moe.yaml"
-    config.write_text(
-        f"{{min_agreement: 0, balance_for: tokens, spare_experts_per_rank: {spares}}}"
-    )
+    for rank in range(setup.world):  # the model is a checkpoint of iteration 4
+        (folder / str(rank)).mkdir()
+        (folder / str(rank) / "latest_checkpointed_iteration.txt").write_text("4")
 
     def rank():
-        pytest.MonkeyPatch().setenv("MOE_EXT_CONFIG", str(config))
-        trainer = swift_on_cpu.trainer(setup, folder, "R3")
-        assert MoEAlltoAllTokenDispatcher._preprocess_patched
-        check_step(trainer, setup, wanted)
-        counts = ext.attach(trainer.wrapped_models).last_report.expert_counts
-        np.testing.assert_array_equal(counts, wanted.counts)
-        return trainer._last_logged_metrics
+        trainer = start(setup, folder, "R3", spares=spares, finetune=False)
+        assert MoEAlltoAllTokenDispatcher._preprocess_patched  # ms-swift's own patch stays
+        check_step(trainer, setup, wanted, steps=2)
 
-    logged = ranks.run(setup.world, rank, timeout=90)[-1]
-    assert logged["moe/agreement"] == pytest.approx(wanted.agreement)
-    assert logged["moe/fallback_fraction"] == pytest.approx(wanted.fallback)
-    return logged
+    ranks.run(setup.world, rank, timeout=120)
+    checks.assert_metrics(logged(folder, 6), wanted, spares)
+    statistics = ext.read_statistics(folder / "statistics")
+    assert statistics.steps == (5, 6)
+    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_r3_equals_one_rank(spares, tmp_path, capfd):
+    check_r3(checks.SPLIT, tmp_path, spares)
+    assert capfd.readouterr().err.count(f"{checks.ACTIVE} ms-swift. It replays the engine's") == 1
 
 
 @layouts.parametrize(
     {
-        "padded": Setup(model=layouts.DEEPSEEK, run=layouts.FULL),
+        "cp2-padded": Setup(cp=2, model=layouts.DEEPSEEK, run=layouts.FULL),
         "packed-384-experts": Setup(batching="packed", model=layouts.MANY_EXPERTS),
-        "pp2-cp2-padded": Setup(pp=2, cp=2, run=layouts.FULL),
         "dense-stage": Setup(pp=2, run={"num_layers_in_first_pipeline_stage": 1}),
         "tp2-cp2-ep2": Setup(tp=2, cp=2, ep=2, batching="packed"),
     }
 )
-def test_r3_equals_one_rank(setup, tmp_path):
+def test_r3_equals_one_rank_in_other_layouts(setup, tmp_path):
     check_r3(setup, tmp_path)
 
 
-def test_r3_equals_one_rank_with_balancing(tmp_path):
-    logged = check_r3(Setup(ep=2, batching="packed"), tmp_path, spares=1)
-    assert logged["moe/rank_imbalance"] < logged["moe/rank_imbalance_unbalanced"]
+def test_r2_equals_ms_swifts_own(tmp_path):
+    setup = checks.SPLIT
 
-
-@layouts.parametrize(
-    {
-        "pp2": Setup(pp=2, run=layouts.FULL),
-        "tp2-cp2": Setup(tp=2, cp=2, ep=2, batching="packed"),
-    }
-)
-def test_r2_equals_ms_swifts_own(setup, tmp_path):
     def rank(hook):
-        trainer = swift_on_cpu.trainer(setup, tmp_path, "R2", hook)
+        trainer = start(setup, tmp_path / str(hook), "R2", hook, spares=1)
+        trainer.after_scoring = lambda: checks.move_routers(trainer.unwrapped_models)
+        trainer.run()
+        return training.gradients(trainer.wrapped_models, setup)
 
-        def move_on():  # so that live routing would differ from the recording
-            for name, parameter in trainer.unwrapped_models[0].named_parameters():
-                if name.endswith("router.weight"):
-                    parameter.data.neg_()
-
-        trainer.after_scoring = move_on
-        trainer.run_train_step(None, None)
-        return training.gradients(trainer.wrapped_models, setup), trainer._last_logged_metrics
-
-    found, wanted = (ranks.run(setup.world, rank, hook, timeout=90) for hook in (True, False))
-    for (gradients, logged), (stock, _) in zip(found, wanted, strict=True):
+    for hook in (True, False):
+        (tmp_path / str(hook)).mkdir()
+    found, wanted = (ranks.run(setup.world, rank, hook, timeout=120) for hook in (True, False))
+    for gradients, stock in zip(found, wanted, strict=True):
         training.assert_close(gradients, stock)
-        assert logged["moe/agreement"] < 0.2 and logged["moe/fallback_fraction"] == 0
+    metrics = logged(tmp_path / "True", 1)
+    assert metrics["moe/agreement"] < 0.2 and metrics["moe/fallback_fraction"] == 0
 
 
-def test_evaluation_replays(tmp_path):
+def test_the_diagnosis_knows_prompts_and_names(tmp_path):
+    def rank():
+        trainer = start(Setup(batching="packed"), tmp_path, "R3")
+        trainer.samples, trainer.prompt = segments.samples(), segments.prompt_length
+        trainer.run()
+        logs = trainer._last_logged_metrics
+        segments.check(logs, trainer.wrapped_models, trainer.samples, "request-0")
+
+    ranks.run(1, rank, timeout=120)
+
+
+def test_evaluation_replays_and_takes_no_training_metrics(tmp_path):
     wanted = oracle.reference(Setup())
 
     def rank():
-        trainer = swift_on_cpu.trainer(Setup(), tmp_path, "R3")
+        trainer = start(Setup(), tmp_path, "R3", logging_steps=3)
+        for _ in range(2):  # ms-swift logs the first step, but not the second
+            trainer.run_train_step(trainer.prompts(), None)
+        metrics = trainer.evaluate(trainer.prompts())
         # The loss is -1 only if this forward gives the probabilities of the scoring pass.
-        assert trainer.evaluate(None)["loss"] == pytest.approx(-1, abs=1e-5)
+        assert metrics["loss"] == pytest.approx(-1, abs=1e-5) and "moe/agreement" not in metrics
         assert trainer.scored_loss("old_per_token_logps") == pytest.approx(wanted.loss)
 
-    ranks.run(1, rank, timeout=90)
+    ranks.run(1, rank, timeout=120)
+    assert ext.read_statistics(tmp_path / "statistics").steps == (1, 2)
 
 
-def test_without_replay_the_hook_only_counts(tmp_path):
-    def rank(hook):
-        trainer = swift_on_cpu.trainer(Setup(), tmp_path, "disabled", hook)
-        trainer.run_train_step(None, None)
-        if hook:
-            counts = ext.attach(trainer.wrapped_models).last_report.expert_counts
-            assert counts.sum(1).tolist() == [2 * sum(len(s.tokens) for s in trainer.samples)] * 3
-        return training.gradients(trainer.wrapped_models, Setup())
+def test_without_replay_it_only_counts_and_the_reference_never_replays(tmp_path, capfd):
+    def rank(mode, hook):
+        trainer = start(Setup(), tmp_path, mode, hook)
+        if not hook:  # ms-swift alone would hand the routes to the model's forward
+            trainer.samples = [training.Sample(sample.tokens, None) for sample in trainer.samples]
+        trainer.run()
+        gradients = training.gradients(trainer.wrapped_models, Setup())
+        return gradients, trainer.scored_loss("ref_per_token_logps")
 
-    [found], [wanted] = (ranks.run(1, rank, hook, timeout=90) for hook in (True, False))
+    [(wanted, own)] = ranks.run(1, rank, "disabled", False, timeout=120)
+    [(found, _)] = ranks.run(1, rank, "disabled", True, timeout=120)
     training.assert_close(found, wanted, tolerance=0)
+    tokens = sum(len(sample.tokens) for sample in training.samples(Setup()))
+    assert ext.read_statistics(tmp_path / "statistics").counts.sum(2).tolist() == [[2 * tokens] * 3]
+    assert "replays nothing" in capfd.readouterr().err
+    assert ranks.run(1, rank, "R3", True, timeout=120)[0][1] == own
+
+
+def test_supervised_training_is_counted(tmp_path):
+    samples = training.samples(Setup())
+
+    def rank():
+        checks.configure(tmp_path)
+        setup, options = Setup(batching="packed"), dict(rlhf_type="dpo", external_plugins=PLUGIN)
+        args, template = swift_on_cpu.prepare(setup, tmp_path, "disabled", **options)
+        template.set_mode("train")
+        trainer = trainers.MegatronTrainer(args, template)
+        trainer.setup_model_training()
+        tokens = [sample.tokens.tolist() for sample in samples]
+        rows = [dict(input_ids=ids, labels=ids, length=len(ids)) for ids in tokens]
+        trainer.run_train_step((trainer.data_collator(rows[i : i + 2]) for i in (0, 2, 4, 6)), None)
+        trainer.finalize_training()
+
+    ranks.run(1, rank, timeout=120)
+    assert logged(tmp_path, 1)["moe/rank_imbalance"] == 1
+    tokens = sum(len(sample.tokens) for sample in samples)
+    assert ext.read_statistics(tmp_path / "statistics").counts.sum(2).tolist() == [[2 * tokens] * 3]
+
+
+def test_a_dense_model_is_left_alone(tmp_path, capfd):
+    def rank():
+        setup = Setup(model={"num_moe_experts": None, "moe_ffn_hidden_size": None})
+        start(setup, tmp_path, "disabled", mlp_padding_free=True).run()
+
+    ranks.run(1, rank, timeout=120)
+    assert "the model has no experts" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("setup", "options", "message"),
     [
-        (Setup(batching="packed"), {"padding_side": "left"}, "padding_side left"),
-        (Setup(cp=2), {"cp_partition_mode": "contiguous"}, "cut contiguous"),
+        (Setup(), {"mlp_padding_free": True}, "--mlp_padding_free.*--padding_free true"),
+        (Setup(batching="packed"), {"padding_side": "left"}, "--padding_side left"),
+        (Setup(cp=2), {"cp_partition_mode": "contiguous"}, "--cp_partition_mode contiguous"),
+        (Setup(), {"rlhf_type": "dpo"}, "--router_replay_mode"),
     ],
 )
-def test_what_the_hook_cannot_serve_is_named(setup, options, message, tmp_path):
+def test_what_it_cannot_follow_is_named_at_the_start(setup, options, message, tmp_path):
     def rank():
-        trainer = swift_on_cpu.trainer(setup, tmp_path, "R3", **options)
         with pytest.raises(ext.MoeExtError, match=message):
-            trainer.run_train_step(None, None)
+            start(setup, tmp_path, "R3", **options)
 
-    ranks.run(setup.world, rank, timeout=90)
+    ranks.run(setup.world, rank, timeout=120)
 
 
 def test_missing_routes_and_the_ray_pipeline_are_named(tmp_path):
     def rank():
-        trainer = swift_on_cpu.trainer(Setup(), tmp_path, "R3")
-        trainer.samples = [training.Sample(sample.tokens, None) for sample in trainer.samples]
-        with pytest.raises(ext.MoeExtError, match="enable_return_routed_experts"):
-            trainer.run_train_step(None, None)
-        bare = object.__new__(trainers.MegatronGRPOTrainer)  # as the Ray pipeline makes one
+        trainer = start(Setup(), tmp_path, "R3", external_plugins=ROOT / "patches/swift_hook.py")
+        trainer.samples[1].ids = None
+        with pytest.raises(ext.MoeExtError, match=r"R3 needs.*enable_return_routed_experts"):
+            trainer.run()
+        # As the Ray pipeline makes its trainer.
+        kind = type("Lifecycle", (rlhf_mixin.MegatronRLHFTrainer,), {"forward_step": None})
         with pytest.raises(ext.MoeExtError, match="Ray pipeline"):
-            bare.forward_step(iter([{}]), trainer.wrapped_models[0])
+            kind(trainer.args, trainer.template)
 
-    ranks.run(1, rank, timeout=90)
+    ranks.run(1, rank, timeout=120)
+
+
+def test_the_module_prints_the_plugins_path():
+    command = [sys.executable, "-m", "megatron_moe_ext.integrations.swift"]
+    assert Path(subprocess.check_output(command, text=True, cwd=ROOT).strip()) == PLUGIN
+
+
+def test_moe_ext_run_loads_it():
+    script = """
+from tests.trainers import swift_on_cpu
+from types import SimpleNamespace
+swift_on_cpu.trainers.MegatronTrainer(SimpleNamespace(router_replay_mode="R2"), None)
+"""
+    command = [sys.executable, "-m", "megatron_moe_ext", "run", "--", sys.executable, "-c", script]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+    assert "cannot follow ms-swift's --router_replay_mode" in done.stderr, done.stderr

@@ -1,9 +1,7 @@
-"""verl's packing functions, and patches/verl_hook.py in its Megatron engine.
+"""verl's packing functions, and its workers with the integration."""
 
-The engine is verl's own but for `initialize`, whose bridges need Transformer Engine.
-"""
-
-import importlib
+import contextlib
+import functools
 import importlib.util
 import os
 import subprocess
@@ -16,34 +14,25 @@ import pytest
 if importlib.util.find_spec("verl") is None:
     pytest.skip("verl is not installed: run scripts/test_trainers.sh", allow_module_level=True)
 
-from tests.support import layouts, models, oracle, ranks, training
+from tests.support import layouts, oracle, ranks, training
+from tests.trainers import checks, segments
+from tests.trainers import verl_on_cpu as trainer
 from tests.trainers.probe import ENGINE_IDS, TOKENS, Probe
+from tests.trainers.verl_on_cpu import jagged
 
 # isort: split
 import numpy as np
 import torch
-import torch.distributed as dist
-import verl
-from megatron.core import parallel_state as mpu
-from megatron.core import tensor_parallel
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
-from verl.models.mcore import patch, util
+from verl.models.mcore import util
 from verl.utils import tensordict_utils
-from verl.workers import config as configs
-from verl.workers.engine.megatron import MegatronEngineWithLMHead
+from verl.workers.utils.losses import value_loss
 
 import megatron_moe_ext as ext
 from tests.support.models import Setup
 
 ROOT = Path(__file__).parents[2]
-HOOK = {"VERL_USE_EXTERNAL_MODULES": "verl_hook", "PYTHONPATH": str(ROOT / "patches")}
-RUN = {"variable_seq_lengths": True, "calculate_per_token_loss": False}
-# At PP=2, Megatron's exchange of shapes mixes up its two directions on gloo, with no plugin too.
-VPP = Setup(pp=3, vpp=2, model=dict(num_layers=12, moe_layer_freq=[0] + [1] * 11), run=layouts.FULL)
-
-
-def jagged(parts):
-    return torch.nested.as_nested_tensor([torch.as_tensor(p) for p in parts], layout=torch.jagged)
+OPTION = "VERL_USE_EXTERNAL_MODULES"
 
 
 @layouts.parametrize({"one-rank": Setup(), "tp2-cp2": Setup(tp=2, cp=2, ep=2)})
@@ -81,172 +70,187 @@ def test_contiguous_packing_gives_each_token_its_own_route():
     ranks.run(4, rank, timeout=90)
 
 
-def test_a_fresh_process_loads_the_hook_by_verls_option():
+@pytest.mark.parametrize(
+    ("launcher", "value"),
+    [
+        ([], "megatron_moe_ext.integrations.verl"),
+        ([], "verl_hook"),
+        ([sys.executable, "-m", "megatron_moe_ext", "run", "--"], ""),
+    ],
+    ids=["option", "released-file", "moe-ext-run"],
+)
+def test_a_fresh_process_loads_it(launcher, value):
     script = """
 import megatron_moe_ext
 megatron_moe_ext.cpu.enable()
+from types import SimpleNamespace
 from verl.workers.engine import MegatronEngine
-print(MegatronEngine.__init__._self_wrapper.__module__)
+MegatronEngine(None, SimpleNamespace(dynamic_context_parallel=True), None, None)
 """
-    command, env = [sys.executable, "-c", script], os.environ | HOOK
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
-    assert done.stdout.split()[-1:] == ["verl_hook"], done.stderr
+    path = os.pathsep.join([str(ROOT / "patches"), *sys.path])
+    env = os.environ | {OPTION: value, "PYTHONPATH": path}
+    command = [*launcher, sys.executable, "-c", script]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+    assert "cannot follow verl's dynamic_context_parallel" in done.stderr, done.stderr
 
 
-def start(setup, mode, hook=True, **options):
-    if hook:  # verl reads its option on import, which this process has done already
-        os.environ.update(HOOK)
-        sys.path.append(HOOK["PYTHONPATH"])
-        importlib.reload(verl)
-    model_config = configs.HFModelConfig(
-        path=str(ROOT / "megatron_moe_ext/demo/qwen3moe_dense0"),
-        load_tokenizer=False,
-        tokenizer=SimpleNamespace(pad_token_id=0, bos_token_id=0, eos_token_id=0),
-    )
-    engine_config = configs.McoreEngineConfig(
-        tensor_model_parallel_size=setup.tp,
-        pipeline_model_parallel_size=setup.pp,
-        virtual_pipeline_model_parallel_size=setup.vpp if setup.vpp > 1 else None,
-        context_parallel_size=setup.cp,
-        expert_model_parallel_size=setup.ep,
-        expert_tensor_parallel_size=setup.etp,
-        router_replay=configs.EngineRouterReplayConfig(mode=mode),
-        **options,
-    )
-    engine = MegatronEngineWithLMHead(model_config, engine_config, None, None)
-    patch.apply_patch_megatron_recomputation_backward()  # as the engine does on a GPU
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
-    run = RUN | {"moe_enable_routing_replay": engine.enable_routing_replay} | setup.run
-    setup = Setup(**vars(setup) | {"run": run})
-    engine.module = models.with_ddp(models.build(setup), setup)
-    engine.tf_config = engine.module[0].config
-    return engine
+def start(setup, folder, mode, flags="", hook=True, spares=0, role="actor"):
+    checks.configure(folder, spares)
+    if hook:
+        trainer.load_integration()
+    return trainer.worker(setup, folder, mode, flags, role)
 
 
-def batch(samples, routed=None, **options):
-    """This DP rank's share, as verl's worker hands it to the engine."""
-    mine = slice(mpu.get_data_parallel_rank(), None, mpu.get_data_parallel_world_size())
-    tokens = [sample.tokens for sample in samples[mine]]
-    mask = jagged([np.arange(len(part)) > 0 for part in tokens])
-    tensors = {"input_ids": jagged(tokens), "loss_mask": mask}
-    tensors["response_mask"] = torch.ones(len(tokens), 1)
-    if routed is not None:
-        tensors["routed_experts"] = jagged(routed[mine])
-    defaults = dict(
-        temperature=1.0,
-        enable_routing_replay=True,
-        use_dynamic_bsz=True,
-        max_token_len_per_gpu=24,
-        micro_batch_size_per_gpu=2,
-    )
-    return tensordict_utils.get_tensordict(tensors, defaults | options)
-
-
-def mean_loss(model_output, data, dp_group):
-    total = sum(part[:-1].sum() for part in model_output["log_probs"].unbind())
-    return -total / data["batch_num_tokens"] * data["dp_size"], {}
-
-
-def train(engine, data):
-    """The loss over all ranks, and the engine's metrics."""
-    for chunk in engine.module:
-        chunk.zero_grad_buffer()
-    output = engine.forward_backward_batch(data, mean_loss)
-    loss = torch.tensor(sum(output["loss"]) if engine.is_mp_src_rank_with_outputs() else 0.0)
-    dist.all_reduce(loss)
-    return float(loss) / mpu.get_data_parallel_world_size(), output.get("metrics")
-
-
-def check_r3(setup, spares=0, **options):
+def check_r3(setup, folder, flags="", spares=0, padded=False):
     wanted = oracle.reference(setup)
 
     def rank():
-        ext.apply_patches(
-            {"min_agreement": 0, "spare_experts_per_rank": spares, "balance_for": "tokens"}
-        )
-        engine, samples = start(setup, "R3", **options), training.samples(setup)
-        assert MoEAlltoAllTokenDispatcher._preprocess_patched
-        data = batch(samples, [sample.ids.astype(np.int16) for sample in samples])
-        engine.infer_batch(data)
-        loss, metrics = train(engine, data)
-        oracle.assert_equal(wanted, loss, engine.module, setup)
-        counts = ext.attach(engine.module).last_report.expert_counts
-        np.testing.assert_array_equal(counts, wanted.counts)
-        return metrics
+        actor = start(setup, folder, "R3", flags, spares=spares)
+        assert MoEAlltoAllTokenDispatcher._preprocess_patched  # verl's own patches stay
+        engine = actor.actor.engine
+        engine.checkpoint_mananager.load_checkpoint = lambda **_: None  # it needs the bridge
+        actor.load_checkpoint("global_step_1/run/global_step_4/actor")
+        data = trainer.batch(training.samples(setup), padded=padded)
+        for _ in range(2):
+            loss = trainer.score(actor.compute_log_prob, data)
+            logged = trainer.update(actor, data)
+        oracle.assert_equal(wanted, loss, engine.gradients, setup)
+        return logged
 
-    metrics = ranks.run(setup.world, rank, timeout=90)[-1]
-    assert metrics["moe/agreement"] == pytest.approx([wanted.agreement])
-    assert metrics["moe/fallback_fraction"] == pytest.approx([wanted.fallback])
-    return metrics
+    for logged in filter(None, results := ranks.run(setup.world, rank, timeout=120)):
+        checks.assert_metrics(logged, wanted, spares)
+    assert any(results)
+    statistics = ext.read_statistics(folder / "statistics")
+    assert statistics.steps == (5, 6)
+    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
 
 
-@layouts.parametrize(
-    {
-        "one-rank": Setup(model=layouts.DEEPSEEK),
-        "vpp-recompute": VPP,
-        "tp2-cp2-ep2": Setup(tp=2, cp=2, ep=2),
-        "fused-router": Setup(run={"moe_router_fusion": True}),
-    }
+@pytest.mark.parametrize("spares", [0, 1])
+def test_r3_equals_one_rank(spares, tmp_path, capfd):
+    check_r3(checks.SPLIT, tmp_path, spares=spares)
+    assert capfd.readouterr().err.count(f"{checks.ACTIVE} verl. It replays the engine's") == 1
+
+
+FIXED = (
+    "actor.use_dynamic_bsz=False actor.ppo_micro_batch_size_per_gpu=2 "
+    "rollout.log_prob_micro_batch_size_per_gpu=4"
 )
-def test_r3_equals_one_rank(setup):
-    check_r3(setup)
+BUCKETS = "actor.megatron.pad_to_length=True actor.megatron.pad_to_length_bucket=64"
 
 
 @pytest.mark.parametrize(
-    "options", [{"use_remove_padding": False}, {"pad_to_length": True, "pad_to_length_bucket": 64}]
+    ("setup", "flags", "padded"),
+    [
+        pytest.param(checks.VPP, "", False, id="vpp"),
+        pytest.param(Setup(tp=2, cp=2, ep=2, model=layouts.DEEPSEEK), BUCKETS, False, id="tp2-cp2"),
+        pytest.param(Setup(cp=2), f"{FIXED} model.use_remove_padding=False", False, id="bshd"),
+        pytest.param(Setup(ep=2, run={"moe_router_fusion": True}), "", True, id="older-driver"),
+    ],
 )
-def test_r3_equals_one_rank_in_other_formats(options):
-    check_r3(Setup(cp=2), **options)
+def test_r3_equals_one_rank_in_other_layouts(setup, flags, padded, tmp_path):
+    check_r3(setup, tmp_path, flags, padded=padded)
 
 
-def test_r3_equals_one_rank_with_balancing():
-    metrics = check_r3(Setup(ep=2), spares=1)
-    assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"]
-
-
-@layouts.parametrize({"cp2": Setup(cp=2), "vpp": VPP})
-def test_r2_records_what_verl_records_and_replays_it(setup):
-    def record(hook):
-        engine, samples = start(setup, "R2", hook), training.samples(setup)
-        output = engine.infer_batch(batch(samples))
-        shared = [None]
-        if output:
-            shared = [[part.clone() for part in output["model_output"]["routed_experts"].unbind()]]
-        dist.broadcast_object_list(shared, dist.get_world_size() - 1)
-        for chunk in engine.module:  # the policy moves on, so live routing would differ
-            for name, parameter in chunk.named_parameters():
-                if name.endswith("router.weight"):
-                    parameter.data.neg_()
-        loss, metrics = train(engine, batch(samples, shared[0]))
-        return [part.tolist() for part in shared[0]], loss, metrics
-
-    routes, loss, metrics = ranks.run(setup.world, record, True, timeout=90)[-1]
-    stock_routes, stock_loss, _ = ranks.run(setup.world, record, False, timeout=90)[-1]
-    assert routes == stock_routes
-    assert loss == pytest.approx(stock_loss, rel=1e-6)
-    assert metrics["moe/agreement"] < [0.2] and metrics["moe/fallback_fraction"] == [0]
-
-
-def test_without_replay_the_hook_only_counts():
+@layouts.parametrize({"split": checks.SPLIT, "vpp": checks.VPP})
+def test_r2_equals_verls_own(setup, tmp_path):
     def rank(hook):
-        engine, samples = start(Setup(), "disabled", hook), training.samples(Setup())
-        loss, _ = train(engine, batch(samples, enable_routing_replay=False))
-        if hook:
-            counts = ext.attach(engine.module).last_report.expert_counts
-            assert counts.sum(1).tolist() == [2 * sum(len(s.tokens) for s in samples)] * 3
-        return loss
+        actor = start(setup, tmp_path, "R2", hook=hook, spares=1)
+        data = trainer.batch(training.samples(setup), routes=False)
+        trainer.score(actor.compute_log_prob, data)
+        checks.move_routers(actor.actor.engine.module)
+        logged = trainer.update(actor, data)
+        routes = [part.tolist() for part in data["routed_experts"].unbind()]
+        return routes, actor.actor.engine.gradients, logged
 
-    assert ranks.run(1, rank, True, timeout=90) == ranks.run(1, rank, False, timeout=90)
+    found, wanted = (ranks.run(setup.world, rank, hook, timeout=120) for hook in (True, False))
+    for (routes, gradients, _), (stock_routes, stock, _) in zip(found, wanted, strict=True):
+        assert routes == stock_routes
+        training.assert_close(gradients, stock)
+    logged = next(logged for *_, logged in found if logged)
+    assert logged["moe/agreement"] < 0.2 and logged["moe/fallback_fraction"] == 0
 
 
-def test_what_the_hook_cannot_serve_is_named():
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_diagnosis_knows_prompts_and_names(padded, tmp_path):
     def rank():
-        engine, samples = start(Setup(), "R3"), training.samples(Setup())
-        with pytest.raises(ext.MoeExtError, match="enable_rollout_routing_replay"):
-            engine.infer_batch(batch(samples))
-        with pytest.raises(ext.MoeExtError, match="rows for"):
-            engine.infer_batch(batch(samples, [sample.ids[1:] for sample in samples]))
-        with pytest.raises(ext.MoeExtError, match="dynamic_context_parallel"):
-            start(Setup(), "R3", dynamic_context_parallel=True, max_seqlen_per_dp_cp_rank=64)
+        actor, samples = start(Setup(), tmp_path, "R3"), segments.samples()
+        data = trainer.batch(samples, prompt=segments.prompt_length, padded=padded)
+        trainer.score(actor.compute_log_prob, data)
+        segments.check(trainer.update(actor, data), actor.actor.engine.module, samples, "prompt-0")
 
-    ranks.run(1, rank, timeout=90)
+    ranks.run(1, rank, timeout=120)
+
+
+def test_without_replay_it_only_counts(tmp_path, capfd):
+    samples = training.samples(Setup())
+
+    def rank(hook):
+        actor = start(Setup(), tmp_path, "disabled", hook=hook)
+        data = trainer.batch(samples)
+        trainer.score(actor.compute_log_prob, data)
+        tensordict_utils.assign_non_tensor(data, mini_batch_size=4)  # two updates in one step
+        trainer.update(actor, data)
+        return actor.actor.engine.gradients
+
+    [found], [wanted] = (ranks.run(1, rank, hook, timeout=120) for hook in (True, False))
+    training.assert_close(found, wanted, tolerance=0)
+    statistics = ext.read_statistics(tmp_path / "statistics")
+    assert statistics.steps == (1, 1)
+    assert statistics.counts.sum((0, 2)).tolist() == [2 * sum(len(s.tokens) for s in samples)] * 3
+    assert "replays nothing" in capfd.readouterr().err
+
+
+def test_the_reference_model_keeps_its_own_routes(tmp_path):
+    """With LoRA, it is the actor without its adapter."""
+
+    def rank(hook):
+        mode = "R3" if hook else "disabled"
+        actor, ref = (start(Setup(), tmp_path, mode, "", hook, role=r) for r in ("actor", "ref"))
+        data = trainer.batch(training.samples(Setup()))
+        losses = [trainer.score(ref.compute_ref_log_prob, data)]
+        actor.actor.engine.peft_cls = SimpleNamespace(disable_adapter=contextlib.nullcontext)
+        for without in (False, True, False):
+            tensordict_utils.assign_non_tensor(data, no_lora_adapter=without)
+            losses.append(trainer.score(actor.compute_log_prob, data))
+        return losses
+
+    [found], [[own, *_]] = (ranks.run(1, rank, hook, timeout=120) for hook in (True, False))
+    replayed = oracle.reference(Setup()).loss
+    assert own != pytest.approx(replayed, rel=1e-4)
+    assert found == pytest.approx([own, replayed, own, replayed])
+
+
+def test_the_critic_is_left_alone(tmp_path, capfd):
+    def value_head(chunk):
+        chunk.output_layer.register_forward_hook(lambda _, __, out: (out[0][..., :1], None))
+
+    def rank():
+        critic = start(Setup(change=value_head), tmp_path, "R3", role="critic")
+        config = SimpleNamespace(
+            cliprange_value=9, loss_agg_mode="token-mean", loss_scale_factor=None
+        )
+        critic.set_loss_fn(functools.partial(value_loss, config=config))
+        data = trainer.batch(training.samples(Setup()))
+        data["values"] = data["returns"] = data["response_mask"].float()
+        tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True, max_token_len_per_gpu=24)
+        critic.train_mini_batch(data)
+        assert any(gradient.any() for gradient in critic.engine.gradients.values())
+
+    ranks.run(1, rank, timeout=120)
+    assert checks.ACTIVE not in capfd.readouterr().err and not (tmp_path / "statistics").exists()
+
+
+@pytest.mark.parametrize(
+    ("mode", "call", "flag"),
+    [
+        ("R3", "compute_log_prob", "enable_rollout_routing_replay"),
+        ("R2", "update_actor", "bypass_mode"),
+    ],
+)
+def test_missing_routes_name_the_flag(mode, call, flag, tmp_path):
+    def rank():
+        actor = start(Setup(), tmp_path, mode)
+        with pytest.raises(ext.MoeExtError, match=flag):
+            getattr(actor, call)(trainer.batch(training.samples(Setup()), routes=False))
+
+    ranks.run(1, rank, timeout=120)
