@@ -203,6 +203,11 @@ class Place:
     hashed: bool
 
 
+def _is_hashed(router: Router) -> bool:
+    """miles' fork has no `is_hash_layer`, only the table from token ids to experts."""
+    return getattr(router, "is_hash_layer", getattr(router, "tid2eid", None) is not None)
+
+
 @dataclass(frozen=True)
 class Layer:
     place: Place
@@ -234,7 +239,7 @@ class Chunk:
                         f"Layer {number} has a {type(module.router).__name__}, which neither is "
                         "nor holds one of Megatron's routers. Derive it from Router."
                     )
-                hashed = getattr(routers[0], "is_hash_layer", False)
+                hashed = _is_hashed(routers[0])
                 place = Place(number, shape.moe_layers.index(number), hashed)
                 sends_at = max(position - hasattr(decoder, "layer_type_list"), 0)
                 layers.append(Layer(place, module, routers, position, sends_at))
