@@ -62,7 +62,7 @@ def _start(stock: Call, policy_cfg: Any, megatron_cfg: Any) -> Any:
 class _Batches(Iterator[Any]):
     """NeMo-RL's iterator, and the routes that were taken out of its micro-batches."""
 
-    def __init__(self, processed: Iterator[Any], taken: list[tuple[Any, Any]]) -> None:
+    def __init__(self, processed: Iterator[Any], taken: list[tuple[Any, Any, Any]]) -> None:
         self._processed, self._taken = processed, taken
 
     def __next__(self) -> Any:
@@ -70,9 +70,9 @@ class _Batches(Iterator[Any]):
 
     def describe(self, arguments: object) -> list[MicroBatch]:
         batches = []
-        for lengths, ids in self._taken:
+        for lengths, prompts, ids in self._taken:
             rows = None if ids is None else [_real(ids[i, :n]) for i, n in enumerate(lengths)]
-            batches.append(MicroBatch.of(lengths, rows))
+            batches.append(MicroBatch.of(lengths, rows, prompt_lengths=prompts))
         return batches
 
 
@@ -96,7 +96,11 @@ def _take_routes(stock: Call, raw_iterator: Iterator[Any]) -> _Batches:
     for batch in raw:
         rows, width = batch["input_ids"].shape
         lengths = batch["input_lengths"].tolist() if "input_lengths" in batch else [width] * rows
-        taken.append((lengths, batch.pop(_ROUTES, None)))
+        prompts = None
+        if "token_mask" in batch:  # it marks the generated tokens
+            leading = (batch["token_mask"].cumsum(1) == 0).sum(1).tolist()
+            prompts = list(map(min, leading, lengths))
+        taken.append((lengths, prompts, batch.pop(_ROUTES, None)))
     return _Batches(stock(raw_iterator=iter(raw)), taken)
 
 

@@ -11,6 +11,7 @@ from megatron_moe_ext.integrations.policy import MicroBatch, Policy, policy_of, 
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
 _ROUTES = "rollout_routed_experts"
+_FIELDS = ["tokens", "response_lengths", "sample_indices", "max_seq_lens", _ROUTES]
 _REMEDIES = {
     "R3": f"--use-rollout-routing-replay needs a rollout function that sets Sample.{_ROUTES}.",
     "R2": "--use-routing-replay needs the scoring pass, which --use-rollout-logprobs skips.",
@@ -45,10 +46,17 @@ def _describer(args: Any) -> Callable[[dict[str, Any]], list[MicroBatch]]:
         ahead = copy.copy(iterator)
         for _ in range(arguments["num_microbatches"]):
             recorded = recordings.setdefault(ahead.offset, {})
-            found = ahead.get_next(["tokens", "max_seq_lens", _ROUTES])
+            found = ahead.get_next(_FIELDS)
             lengths = [len(tokens) for tokens in found["tokens"]]
-            batch = MicroBatch.of(lengths, found[_ROUTES] if mode_of(args) == "R3" else None)
-            batch.recorded = recorded
+            responses = zip(lengths, found["response_lengths"], strict=True)
+            indices = found["sample_indices"] or [None]  # a rollout function may leave them out
+            batch = MicroBatch.of(
+                lengths,
+                found[_ROUTES] if mode_of(args) == "R3" else None,
+                prompt_lengths=[length - int(response) for length, response in responses],
+                names=None if None in indices else [f"sample {i}" for i in indices],
+                recorded=recorded,
+            )
             if args.allgather_cp and args.context_parallel_size > 1:
                 batch.token_index = _token_index(args, lengths, found["max_seq_lens"])
             batches.append(batch)

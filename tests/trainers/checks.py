@@ -3,10 +3,11 @@
 import json
 import os
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import layouts
+from tests.support import layouts, oracle, ranks, training
 from tests.support.models import Setup
 
 SPLIT = Setup(pp=2, cp=2, ep=2, batching="packed", run=layouts.FULL)
@@ -47,3 +48,23 @@ def assert_metrics(logged, wanted, spares=0):
     assert logged["moe/agreement"] == pytest.approx(wanted.agreement)
     assert logged["moe/fallback_fraction"] == pytest.approx(wanted.fallback)
     assert (logged["moe/rank_imbalance"] < logged["moe/rank_imbalance_unbalanced"]) == bool(spares)
+
+
+def right_only_in_prompts(setup):
+    """Samples whose prompts have the router's own routes and whose other tokens have wrong ones."""
+    samples, prompts = training.samples(setup, gaps=False), []
+    [own] = ranks.run(1, oracle.own_routes, setup)
+    for sample, ids in zip(samples, own, strict=True):
+        prompts.append(len(sample.tokens) // 2)
+        ids[prompts[-1] :] = (ids[prompts[-1] :] + 3) % setup.settings["num_moe_experts"]
+        sample.ids[:, setup.moe_layers] = ids[:-1]
+    return samples, prompts
+
+
+def assert_prompts_told_apart(logged, samples, prompts):
+    """A boundary one token late spoils the first check, and one token early the last."""
+    assert logged["moe/agreement_prompt"] == 1
+    assert logged["moe/agreement_generated"] < 0.2
+    share = np.sum(prompts) / sum(len(sample.ids) for sample in samples)
+    whole = share + (1 - share) * logged["moe/agreement_generated"]
+    assert logged["moe/agreement"] == pytest.approx(whole)

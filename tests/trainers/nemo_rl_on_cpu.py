@@ -159,7 +159,7 @@ def policy(setup, replay=True, hook=True, steps_done=0, **changes):
     return result
 
 
-def batch(samples, routes=True):
+def batch(samples, routes=True, prompts=None):
     """With the routes as NeMo-RL's vLLM worker pads them."""
     lengths = torch.tensor([len(sample.tokens) for sample in samples])
     tokens = torch.zeros(len(samples), training.WIDTH, dtype=torch.long)
@@ -171,6 +171,8 @@ def batch(samples, routes=True):
         token_mask=(torch.arange(training.WIDTH) < lengths[:, None]).float(),
         sample_mask=torch.ones(len(samples)),
     )
+    if prompts:
+        data["token_mask"] *= torch.arange(training.WIDTH) >= torch.tensor(prompts)[:, None]
     if routes:
         sizes = dict(padded_length=training.WIDTH, device="cpu")
         replies = [(SimpleNamespace(routed_experts=s.ids), len(s.tokens)) for s in samples]

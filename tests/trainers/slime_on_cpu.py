@@ -182,16 +182,16 @@ def actor(setup, folder, flags, hook=True, role="actor"):
     return result
 
 
-def train(actor, samples, rollout_id=0):
+def train(actor, samples, rollout_id=0, prompts=None):
     """With every reward 1, the gradient is that of the mean negative log-probability."""
-    args = actor.args
+    args, prompts = actor.args, prompts or [1] * len(samples)
     samples = [
         types.Sample(
             index=index,
             tokens=sample.tokens.tolist(),
-            response_length=len(sample.tokens) - 1,
+            response_length=len(sample.tokens) - prompts[index],
             reward=1.0,
-            rollout_log_probs=[-4.0] * (len(sample.tokens) - 1),
+            rollout_log_probs=[-4.0] * (len(sample.tokens) - prompts[index]),
             rollout_routed_experts=None if sample.ids is None else sample.ids.astype(np.int32),
         )
         for index, sample in enumerate(samples)

@@ -1,6 +1,8 @@
 """NeMo-RL's policy and its Megatron worker, on the Megatron that it pins."""
 
 import importlib.util
+import subprocess
+import sys
 
 import pytest
 
@@ -60,6 +62,26 @@ def test_r3_equals_one_rank_in_other_layouts(setup, tmp_path):
 def test_r3_equals_one_rank_with_dynamic_batches(tmp_path):
     sizes = {"train_mb_tokens": 32, "logprob_mb_tokens": 32, "sequence_length_round": 4}
     check_r3(Setup(), tmp_path, dynamic_batching={"enabled": True, **sizes})
+
+
+def prompts_are_told_apart(hook):
+    samples, prompts = checks.right_only_in_prompts(Setup())
+
+    def rank():
+        data = trainer.batch(samples, prompts=prompts)
+        return trainer.policy(Setup(), hook=hook).train(data, trainer.LOSS)["moe_metrics"]
+
+    [metrics] = ranks.run(1, rank, timeout=120)
+    checks.assert_prompts_told_apart({f"moe/{k}": v for k, v in metrics.items()}, samples, prompts)
+
+
+def test_moe_ext_run_reaches_the_stock_worker_and_tells_prompts_apart():
+    program = f"import {__name__} as tests; tests.prompts_are_told_apart(hook=False)"
+    run = ["-c", "from megatron_moe_ext.cli import main; main()", "run", "--"]
+    command = [sys.executable, *run, sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count(checks.ACTIVE) == 1
 
 
 def test_a_step_in_parts_equals_one_rank(tmp_path):

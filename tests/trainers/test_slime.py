@@ -11,11 +11,12 @@ from tests.trainers import slime_on_cpu as trainer
 
 # isort: split
 import numpy as np
+import torch
 import torch.distributed as dist
 
 import megatron_moe_ext as ext
 from megatron_moe_ext.mcore.balancing import host
-from tests.support import layouts, oracle, ranks, training
+from tests.support import layouts, models, oracle, ranks, training
 from tests.support.models import Setup
 from tests.trainers import checks
 
@@ -65,6 +66,44 @@ def test_r3_equals_one_rank(spares, tmp_path, capfd):
 )
 def test_r3_equals_one_rank_in_other_layouts(setup, flags, tmp_path):
     check_r3(setup, tmp_path, flags)
+
+
+def test_prompts_are_told_from_generated_tokens(tmp_path):
+    samples, prompts = checks.right_only_in_prompts(Setup())
+
+    def rank():
+        checks.configure(tmp_path)
+        trainer.train(trainer.actor(Setup(), tmp_path, f"{R3} {DYNAMIC}"), samples, 0, prompts)
+
+    ranks.run(1, rank, timeout=120)
+    checks.assert_prompts_told_apart(logged(tmp_path, 0), samples, prompts)
+
+
+@only_miles
+def test_a_hash_routed_layer_keeps_its_table(tmp_path):
+    """As in DeepSeek-V4. The engine's rows for that layer, the first with experts, are ignored."""
+    table = (torch.arange(models.VOCABULARY)[:, None] + torch.arange(2)) % 8
+    setup = Setup(
+        model=dict(
+            dsv4_n_hash_layers=2,
+            vocab_size=models.VOCABULARY,
+            moe_router_score_function="sqrtsoftplus",
+            moe_router_enable_expert_bias=True,
+        ),
+        change=lambda chunk: chunk.decoder.layers[1].mlp.router.tid2eid.data.copy_(table),
+    )
+    samples = training.samples(setup, gaps=False)
+
+    def rank():
+        checks.configure(tmp_path)
+        trainer.train(trainer.actor(setup, tmp_path, R3), samples)
+
+    ranks.run(1, rank, timeout=120)
+    counts = ext.read_statistics(tmp_path / "statistics").counts[0]
+    tokens = np.concatenate([sample.tokens for sample in samples])
+    np.testing.assert_array_equal(counts[0], np.bincount(table[tokens].flatten()))
+    assert counts[1:, 7].sum() <= 2 * len(samples)  # replayed: only last tokens can use expert 7
+    assert logged(tmp_path, 0)["moe/fallback_fraction"] == 0
 
 
 def without_attention(chunk):
