@@ -52,7 +52,7 @@ def assert_metrics(logged, wanted, spares=0):
 
 def right_only_in_prompts(setup):
     """Samples whose prompts have the router's own routes and whose other tokens have wrong ones."""
-    samples, prompts = training.samples(setup, gaps=False), []
+    samples, prompts = training.samples(setup), []
     [own] = ranks.run(1, oracle.own_routes, setup)
     for sample, ids in zip(samples, own, strict=True):
         prompts.append(len(sample.tokens) // 2)
