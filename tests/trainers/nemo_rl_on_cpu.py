@@ -59,6 +59,7 @@ def _config(setup, replay, changes):
             "context_parallel_size": setup.cp,
             "expert_model_parallel_size": setup.ep,
             "sequence_parallel": setup.tp > 1,
+            "distributed_data_parallel_config": {"overlap_grad_reduce": False},  # as it is built
         },
     }
     whole = OmegaConf.merge(load_config(EXAMPLE), {"policy": overrides}, {"policy": changes})
@@ -118,7 +119,8 @@ class _ThisRank:
         kind = getattr(importlib.import_module(module), attribute).__ray_metadata__.modified_class
         sent = cloudpickle.dumps(kind)
         # A worker is another process, which has imported only what the class refers to.
-        assert ("megatron_moe_ext" in name) == (b"megatron_moe_ext.integrations.nemo_rl" in sent)
+        ours = "megatron_moe_ext.integrations.nemo_rl"
+        assert (ours in sys.modules) == (ours.encode() in sent)
         here = torch.cuda.current_device
         torch.cuda.current_device = lambda: (
             0 if sys._getframe(1).f_globals is vars(workers) else here()
