@@ -26,9 +26,19 @@ from omegaconf import OmegaConf
 from ray import cloudpickle
 
 LOGGERS = "mlflow swanlab wandb matplotlib prometheus_client"
+_builders = []
+
+
+def _build(policy_cfg, megatron_cfg, *args, **kwargs):
+    return _builders[-1](policy_cfg, megatron_cfg)
+
+
 with standing_in(f"triton megatron.bridge tensordict datasets {LOGGERS}"):
     import megatron.training  # noqa: F401  Megatron looks for it later, where it is on the path.
-    import nemo_rl
+    import nemo_rl.models.megatron.setup
+
+    # Before the worker takes it, because `moe-ext run` wraps it at that moment.
+    nemo_rl.models.megatron.setup.setup_model_and_optimizer = _build
     from nemo_rl.algorithms.loss.loss_functions import NLLLossFn
     from nemo_rl.distributed.batched_data_dict import BatchedDataDict
     from nemo_rl.distributed.ray_actor_environment_registry import get_actor_python_env
@@ -73,9 +83,7 @@ def _replace_the_bridge(setup, steps_done):
         bridge.model.moe_enable_routing_replay = config["router_replay"]["enabled"]
         return RuntimeConfig(bridge, MagicMock(), torch.float32, *[False] * 4, None, 64)
 
-    def build(
-        policy_cfg, megatron_cfg, load_optimizer, pre_load_checkpoint_hook=None, load_weights=True
-    ):
+    def build(policy_cfg, megatron_cfg):
         run = {
             "variable_seq_lengths": True,
             "moe_enable_routing_replay": megatron_cfg.model.moe_enable_routing_replay,
@@ -93,13 +101,13 @@ def _replace_the_bridge(setup, steps_done):
     def nothing(*args, **kwargs):
         pass
 
+    _builders.append(build)
     vars(workers).update(
         apply_transformer_engine_patch=nothing,
         setup_distributed=nothing,
         validate_model_paths=lambda config: (None, None, True),
         handle_model_import=nothing,
         validate_and_set_config=settings,
-        setup_model_and_optimizer=build,
         finalize_megatron_setup=lambda *_: (None, None, False, mpu.get_data_parallel_world_size()),
         get_rank_safe=dist.get_rank,
         get_pg_collection=lambda model: model.module.pg_collection,
