@@ -93,6 +93,7 @@ def _figures(
         "r1_1k1k after 30% noise": (R1, short, _noisy(short, 0.3)),
         "r1_1k1k to r1_8k1k": (R1, short, long),
         "the same on 4 nodes": (R1_ON_NODES, short, long),
+        "30% noise on 4 nodes": (R1_ON_NODES, short, _noisy(short, 0.3)),
         "1,280 slots after 30% noise": (WIDE, wide, _noisy(wide, 0.3)),
     }
     return [

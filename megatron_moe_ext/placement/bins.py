@@ -29,8 +29,7 @@ def fill(load: np.ndarray, num_bins: int, size: int, together: int = 1) -> np.nd
     mean = load.sum(1).reshape(-1, together).max(1).repeat(together) / num_bins
     swapper = Swapper(share, _deal(share, copies, num_bins), (mean * _GOOD_ENOUGH).astype(int))
     # Dealing two rounds already joins the heaviest with the lightest.
-    for turn in range(_PAIRING_ROUNDS if size > 2 else 0):
-        swapper.swap_in_pairs(turn)
+    swapper.swap_in_pairs(_PAIRING_ROUNDS if size > 2 else 0)
     swapper.relieve_fullest()
     return swapper.bins
 

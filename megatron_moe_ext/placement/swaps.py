@@ -27,13 +27,15 @@ class Swapper:
     def bins(self) -> np.ndarray:
         return self._experts.T.astype(np.int64, order="C").reshape(*self._ids.shape, -1)
 
-    def swap_in_pairs(self, turn: int) -> None:
+    def swap_in_pairs(self, rounds: int) -> None:
         """Pair each full bin with an empty one and make every pair's best swap, all at once."""
-        half = self._ids.shape[1] // 2
-        order = self._ids[:, :1] + rising(self._excess.reshape(self._ids.shape))
-        full = order[:, ::-1][:, :half].ravel()
-        empty = order[:, (np.arange(half) - turn) % half].ravel()  # New partners bring new swaps.
-        self._swap_best(full, empty, self._scores(full, empty))
+        excess, half = self._excess.reshape(self._ids.shape), self._ids.shape[1] // 2
+        rows = np.flatnonzero(excess.max(1) > 0)
+        for turn in range(rounds if rows.size else 0):
+            order = self._ids[rows, :1] + rising(excess[rows])
+            full = order[:, ::-1][:, :half].ravel()
+            empty = order[:, (np.arange(half) - turn) % half].ravel()  # New partners, new swaps.
+            self._swap_best(full, empty, self._scores(full, empty))
 
     def relieve_fullest(self) -> None:
         """Swap out of the fullest bin until it is down to the target or no swap helps."""
