@@ -14,7 +14,10 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import gather_objects
-from megatron_moe_ext.routes.routes import Routes, absent_layers, partial_routes
+from megatron_moe_ext.routes.routes import Routes, absent_layers, max_id, partial_routes
+
+# Collectives have no int16, so ids travel as int32, and about this many at a time.
+_PIECE = 1 << 20
 
 
 def collect(
@@ -28,18 +31,36 @@ def collect(
 
     `ordinals` are the L layers' places among the model's `num_layers` MoE layers.
     """
-    tokens = sum(rows.lengths)
-    whole = np.full((tokens, num_layers, ids.shape[1]), -1, dtype=np.int16)
+    sequences = [np.full((n, num_layers, ids.shape[1]), -1, np.int16) for n in rows.lengths]
     if ordinals:
         with record_function("moe_ext.record"):
-            # The extra last row takes the padding. Collectives have no int16.
-            mine = ids.new_full((tokens + 1, *ids.shape[:2]), -1, dtype=torch.int32)
-            mine[to_device(rows.offset, ids.device)] = ids.permute(2, 0, 1).int()
-            for group in groups:
-                dist.all_reduce(mine, dist.ReduceOp.MAX, group=group)
-            whole[:, list(ordinals)] = mine[:-1].cpu().numpy()
+            _fill(sequences, ids, rows, groups, list(ordinals))
     absent = set(range(num_layers)).difference(ordinals)
-    return [partial_routes(part, absent) for part in np.split(whole, np.cumsum(rows.lengths)[:-1])]
+    # `Routes` copies its ids, so let go of each sequence in turn.
+    return [partial_routes(sequences.pop(0), absent) for _ in rows.lengths]
+
+
+def _fill(
+    sequences: list[np.ndarray],
+    ids: torch.Tensor,
+    rows: Rows,
+    groups: Sequence[dist.ProcessGroup],
+    ordinals: list[int],
+) -> None:
+    """Write the columns `ordinals` of each sequence, a few layers at a time."""
+    ends, (_, topk, num_rows) = np.cumsum(rows.lengths), ids.shape
+    tokens, offset = sum(rows.lengths) + 1, to_device(rows.offset, ids.device)  # One for padding.
+    step = min(max(_PIECE // (tokens * topk), 1), len(ordinals))
+    # New buffers for each piece would leave the host's heap in fragments.
+    own, piece = (ids.new_empty((n, step, topk), dtype=torch.int32) for n in (num_rows, tokens))
+    for start in range(0, len(ordinals), step):
+        layers = ordinals[start : start + step]
+        own[:, : len(layers)] = ids[start : start + step].permute(2, 0, 1)
+        piece.fill_(-1)[offset] = own
+        for group in groups:
+            dist.all_reduce(piece, dist.ReduceOp.MAX, group=group)
+        for sequence, part in zip(sequences, np.split(piece.cpu().numpy(), ends), strict=False):
+            sequence[:, layers] = part[:, : len(layers)]
 
 
 def gather(
@@ -50,18 +71,34 @@ def gather(
     absent = [
         frozenset.intersection(*map(absent_layers, items)) for items in zip(*by_chunk, strict=False)
     ]
-    stages = gather_objects((shapes, absent), pipeline)
+    highest = max((max_id(item) for part in by_chunk for item in part), default=0)
+    stages = gather_objects((shapes, absent, highest), pipeline)
     same_kind = len({shape[1:] for shape in shapes[0]}) == 1
-    if not same_kind or any(part != shapes[0] for stage, _ in stages for part in stage):
+    if not same_kind or any(part != shapes[0] for stage, _, _ in stages for part in stage):
         raise MoeExtError(
             "gather() got different sequences from different stages or chunks. Pass the "
             "recordings of the same micro-batches, in the same order, everywhere."
         )
-    stacked = [np.concatenate([item.expert_ids for item in part]) for part in by_chunk]
-    ids = to_device(np.maximum.reduce(stacked), device).int()
-    dist.all_reduce(ids, dist.ReduceOp.MAX, group=pipeline)
-    parts = np.split(ids.cpu().numpy(), np.cumsum([shape[0] for shape in shapes[0]])[:-1])
+    wide = any(highest > np.iinfo(np.int16).max for _, _, highest in stages)
     return [
-        partial_routes(part, frozenset.intersection(*(lacks[i] for _, lacks in stages)))
-        for i, part in enumerate(parts)
+        partial_routes(
+            _merge(items, np.int32 if wide else np.int16, pipeline, device),
+            frozenset.intersection(*(lacks[i] for _, lacks, _ in stages)),
+        )
+        for i, items in enumerate(zip(*by_chunk, strict=True))
     ]
+
+
+def _merge(
+    items: Sequence[Routes], dtype: type, pipeline: dist.ProcessGroup, device: torch.device
+) -> np.ndarray:
+    """One sequence's ids from every chunk and stage, which have -1 in each other's layers."""
+    merged: np.ndarray = items[0].expert_ids.astype(dtype)
+    for item in items[1:]:
+        np.maximum(merged, item.expert_ids, out=merged)
+    if pipeline.size() > 1:
+        for part in np.split(merged.reshape(-1), range(_PIECE, merged.size, _PIECE)):
+            piece = to_device(part.astype(np.int32), device)
+            dist.all_reduce(piece, dist.ReduceOp.MAX, group=pipeline)
+            part[...] = piece.cpu().numpy()
+    return merged
