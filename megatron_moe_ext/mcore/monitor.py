@@ -7,12 +7,14 @@ import warnings
 import weakref
 from pathlib import Path
 
+import torch.distributed as dist
+
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
-from megatron_moe_ext.placement.manager import PlacementManager
+from megatron_moe_ext.placement.deferred import DeferredManager, Plans
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 
 _log = logging.getLogger("megatron_moe_ext")
@@ -29,7 +31,7 @@ class Monitor:
         self._warned: set[str] = set()
         self._writer: StatisticsWriter | None = None
         self._folder: Path | None = None
-        self.manager: PlacementManager | None = None
+        self.manager: DeferredManager | None = None
 
     def start(self) -> None:
         """Claim the paths to write, and fail now if they cannot be written."""
@@ -71,10 +73,13 @@ class Monitor:
             if self.writes_statistics:
                 self._write(totals)
         if self.manager is not None:
-            self.manager.update(report.expert_counts.numpy())
+            counts = report.expert_counts.numpy()
+            self.manager.feed(counts, self._topology.is_first_rank, self._broadcast)
         self.step_number += 1
 
     def close(self) -> None:
+        if self.manager is not None:
+            self.manager.wait()
         for path in [path for path, writer in _writers.items() if writer is self]:
             del _writers[path]
         if self._writer is not None:
@@ -100,18 +105,25 @@ class Monitor:
         if self._window is not None and self.step_number == self._window[-1]:
             self._writer.close()
 
-    def _new_manager(self) -> PlacementManager | None:
+    def _new_manager(self) -> DeferredManager | None:
         if self._config.placement is None:
             return None
         shape, settings = self._topology.engine_shape, dataclasses.asdict(self._config.placement)
         path = self._claim(settings.pop("path"), "model{1}.{0.name}")
-        return PlacementManager(
+        return DeferredManager(
             layers=shape.moe_layers,
             num_model_layers=shape.num_layers,
             num_experts=shape.num_experts,
             path=path,
             **settings,
         )
+
+    def _broadcast(self, plans: Plans | None) -> Plans | None:
+        """The first rank's `plans`. Collective."""
+        box = [plans]
+        for group in self._topology.all_ranks:
+            dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group=group)
+        return box[0]
 
     def _check(self, report: StepReport, metrics: dict[str, float]) -> None:
         for found in report.findings if self._config.min_agreement else ():

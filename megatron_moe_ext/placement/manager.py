@@ -55,7 +55,7 @@ class PlacementManager:
         self._counts = np.zeros((len(self._layers), num_experts), np.int64)
         even = self._plan(np.ones_like(self._counts), None)
         self._placement = even.with_layers(self._layers, num_model_layers)
-        self._tables = fastdeploy.tables(self._placement)
+        self._tables: fastdeploy.Tables | None = None  # Large, so made only on request.
 
     @property
     def placement(self) -> Placement:
@@ -63,13 +63,9 @@ class PlacementManager:
 
     def update(self, counts: ArrayLike) -> bool:
         """Add one step's `counts` `[L, E]`. Returns whether this step brought a new plan."""
-        self._counts += counts_array(
-            counts, layers=len(self._layers), experts=self._cluster.experts
-        )
-        self._steps += 1
-        if self._steps % self._interval:
+        if not self._add(counts):
             return False
-        self.adopt(self._plan(self._counts, self._placement))
+        self.adopt(self._plan(self._counts, self.placement))
         return True
 
     def adopt(self, placement: Placement, *, reset_counts: bool = True) -> None:
@@ -80,12 +76,7 @@ class PlacementManager:
                 f"The placement is for layers {placement.layers}, not {self._layers}. Give one "
                 "for this model."
             )
-        self._placement = placement.with_layers(self._layers, self._num_model_layers)
-        for held, new in zip(self._tables, fastdeploy.tables(self._placement), strict=True):
-            held[...] = new
-        counts = self.counts(reset=reset_counts)
-        if self._path is not None:
-            self._write(self._path, counts)
+        self._replace(placement, self.counts(reset=reset_counts))
 
     def counts(self, *, reset: bool = False) -> np.ndarray:
         """A copy of the int64 counts `[L, E]` since the last plan or reset."""
@@ -98,10 +89,19 @@ class PlacementManager:
         """FastDeploy's tables, whole or for one model layer, as views that follow each new plan."""
         if layer is not None and whole_number("layer", layer, 0) >= self._num_model_layers:
             raise MoeExtError(f"There is no layer {layer}. Give 0 to {self._num_model_layers - 1}.")
+        self._tables = self._tables or fastdeploy.tables(self.placement)
         views = [table[... if layer is None else layer] for table in self._tables]
         for view in views:
             view.flags.writeable = False
         return fastdeploy.Tables(*views)
+
+    def _add(self, counts: ArrayLike) -> bool:
+        """Count one step. Returns whether a plan is due."""
+        self._counts += counts_array(
+            counts, layers=len(self._layers), experts=self._cluster.experts
+        )
+        self._steps += 1
+        return self._steps % self._interval == 0
 
     def _plan(self, load: np.ndarray, previous: Placement | None) -> Placement:
         return plan_placement(
@@ -114,6 +114,14 @@ class PlacementManager:
             num_mtp_layers=self._num_mtp_layers,
         )
 
+    def _replace(self, placement: Placement, counts: np.ndarray) -> None:
+        self._placement = placement.with_layers(self._layers, self._num_model_layers)
+        if self._tables is not None:
+            for held, new in zip(self._tables, fastdeploy.tables(self._placement), strict=True):
+                held[...] = new
+        if self._path is not None:
+            self._write(self._path, counts)
+
     def _write(self, path: Path, counts: np.ndarray) -> None:
         try:
             if self._writer is fastdeploy:
@@ -122,4 +130,4 @@ class PlacementManager:
             else:
                 self._writer.write(self._placement, path)
         except MoeExtError as error:
-            warnings.warn(f"{error} The file keeps its old plan.", MoeExtWarning, stacklevel=3)
+            warnings.warn(f"{error} The file keeps its old plan.", MoeExtWarning, stacklevel=4)

@@ -158,6 +158,7 @@ def test_files_and_routes_number_the_layers_as_an_engine_does(
         batch = training.micro_batch([training.Sample(tokens, routes(8)[0].expert_ids)], setup)
         batch.routes = routes(engine_layers)
         training.forward_backward(chunks, [batch], training.replaying(moe))
+        moe.detach()
 
     ranks.run(2, rank)
     saved = load_file(tmp_path / "rank0.safetensors")

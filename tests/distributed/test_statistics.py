@@ -2,8 +2,10 @@
 
 import json
 import os
+import threading
 from collections import Counter
 from contextlib import nullcontext
+from unittest.mock import patch
 
 from tests.support import layouts, models, oracle, ranks, training
 
@@ -33,7 +35,9 @@ def train(setup, steps, config=None):
         batches = training.micro_batches(training.samples(setup, seed=step), setup)
         training.forward_backward(model, batches, forward_only=True)
         training.forward_backward(model, batches)
-    return chosen, ext.attach(model).last_report.metrics()
+    moe = ext.attach(model)
+    moe.detach()  # A test's rank ends without Python's wait for the placement's thread.
+    return chosen, moe.last_report.metrics()
 
 
 def test_environment_variables_write_one_file_per_ep_rank(tmp_path):
@@ -70,6 +74,37 @@ def test_a_config_alone_balances_and_keeps_a_placement(tmp_path):
     for layer in (1, 2, 3):
         hottest = sum(c[f"0_{layer}"] + c[f"1_{layer}"] for c, _ in results).argmax()
         assert table[layer].count(hottest) > 1
+
+
+def test_one_rank_plans_and_every_rank_can_read_the_plan(tmp_path):
+    sizes, path = dict(num_ranks=4, num_slots=12, interval=1), tmp_path / "placement.json"
+
+    def rank():
+        setup = Setup(pp=2, ep=2)
+        ext.apply_patches({"placement": sizes | {"path": path}})
+        model = models.with_ddp(models.build(setup), setup)
+        moe, counts, threads = ext.attach(model), [], []
+
+        def plan(*args, **kwargs):
+            threads.append(threading.current_thread().name)
+            return ext.plan_placement(*args, **kwargs)
+
+        with patch("megatron_moe_ext.placement.manager.plan_placement", plan):
+            for step in range(3):
+                batches = training.micro_batches(training.samples(setup, seed=step), setup)
+                training.forward_backward(model, batches)
+                counts.append(moe.last_report.expert_counts)
+            moe.detach()
+            return list(threads), moe.placement_manager.placement, threads, counts
+
+    unread, placements, read, counts = zip(*ranks.run(4, rank), strict=True)
+    assert unread == (["placement"] * 3, [], [], [])
+    assert read == (["placement"] * 3, *[["MainThread"]] * 3)
+    plain = ext.PlacementManager(layers=[1, 2, 3], num_model_layers=4, num_experts=8, **sizes)
+    for step in counts[0]:
+        plain.update(step)
+    written = ext.Placement.load(path, num_ranks=4, layers=[1, 2, 3])
+    assert {*placements, written} == {plain.placement}
 
 
 def test_the_step_number_can_be_set_on_resume(tmp_path):
@@ -137,8 +172,10 @@ def test_a_second_model_is_told_where_its_files_go(tmp_path):
         batches = training.micro_batches(training.samples(setup), setup)
         with pytest.warns(ext.MoeExtWarning, match="so this one writes to .*model1"):
             training.forward_backward(critic, batches[:1])
+        assert ext.attach(critic).placement_manager.placement
         assert {path.name for path in tmp_path.iterdir()} == {"model1", "model1.p.json"}
         training.forward_backward(actor, batches)
+        assert ext.attach(actor).placement_manager.placement
         assert (tmp_path / "p.json").exists()
 
     ranks.run(1, rank)
