@@ -17,7 +17,7 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     env:
-      PIP_NO_CACHE_DIR: "1" # saves disk: two environments install torch
+      PIP_NO_CACHE_DIR: "1" # saves disk: four environments install torch
     steps:
       - uses: actions/checkout@v4
         with:

@@ -15,7 +15,8 @@ from megatron_moe_ext.compat import layouts, swift
 from megatron_moe_ext.config import resolve_config
 from megatron_moe_ext.launcher.settings import Parallel, TrainJob
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TRAINERS = ROOT / "docs" / "trainers.md"
 
 
 def blocks(page):
@@ -88,6 +89,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_has_each_trainers_line():
+    rows = re.findall(r"^\| \[.*?\]\(trainers/(\w+)\.md\) \| `(.*?)`", TRAINERS.read_text(), re.M)
+    assert {name for name, _ in rows} == {page.stem for page in ROOT.glob("docs/trainers/*.md")}
+    for name, line in rows:
+        assert re.search(rf"trainers/{name}\.md.*`{re.escape(line)}`", PAGES[0].read_text())
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -186,7 +186,7 @@ def test_what_launch_scripts_name():
     """In a process of its own, because importing an integration hooks its trainer's import."""
     modules = "verl, swift, slime, miles, nemo_rl, megatron_lm"
     script = f"from megatron_moe_ext.integrations import {modules}; slime.init(0); miles.init(0)"
-    commands.python("-c", script)
+    commands.python("-c", f"{script}; nemo_rl.worker_extension")
     assert (data.ROOT / "megatron_moe_ext/integrations/startup/sitecustomize.py").is_file()
 
 
