@@ -17,6 +17,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkouts=$(realpath -m "${CHECKOUTS:-build/checkouts}")
+outside=$(mktemp -d)
+trap 'rm -rf "$outside"' EXIT
+ln -s "$PWD/tests" "$outside"
 
 clone() {  # FOLDER REPOSITORY COMMIT [PATCH...]
     local folder=$checkouts/$1 patch
@@ -50,7 +53,7 @@ slime_imports=("numpy<2" "transformers>=5" aiohttp httpx omegaconf pillow pybase
 
 [ $# -gt 0 ] || set -- verl swift slime miles nemo_rl megatron_lm
 for trainer in "$@"; do
-    package="" path="" module=$trainer tests=$trainer
+    package="" path="" beside="" module="" tests=$trainer
     case $trainer in
         verl)
             package="verl==0.9.1"
@@ -87,8 +90,8 @@ for trainer in "$@"; do
             # The tag core_v0.16.1. Only the scripts and megatron.training come from the checkout.
             clone megatron_lm NVIDIA/Megatron-LM 55ac7082517c3878ae653c07c09c534b8aed49f6
             export MEGATRON_LM=$checkouts/megatron_lm
-            module=megatron.core
-            imports=(megatron-core==0.16.1 "transformers>=5" wandb)
+            beside=$MEGATRON_LM module=megatron_on_cpu
+            imports=(megatron-core==0.16.1 "transformers>=5" six wandb)
             ;;
         *)
             echo "Unknown trainer '$trainer'." \
@@ -97,13 +100,17 @@ for trainer in "$@"; do
             ;;
     esac
     env=${ENVS:-build/trainers}/$trainer
-    python=$env/bin/python
+    python=$(realpath -m "$env")/bin/python
     [ -x "$python" ] || make_environment "$trainer" "$env"
+    rm -rf build/lib  # or the wheel keeps the modules that an earlier build left there
     "$python" -m pip show --quiet torch 2>/dev/null || imports+=("${TORCH:-torch==2.13.0}")
-    "$python" -m pip install --quiet -e . "pytest>=8" einops hypothesis tensorboard "${imports[@]}"
+    "$python" -m pip install --quiet . "pytest>=8" einops hypothesis tensorboard "${imports[@]}"
     # shellcheck disable=SC2086  # several requirements
     [ -z "$package" ] || "$python" -m pip install --quiet --no-deps $package
-    # The tests skip where the trainer is absent, which must not look like a pass here.
-    PYTHONPATH=$path "$python" -W ignore -c "import $module"
+    # Outside the checkout, the installed integration checks its targets as the tests import the
+    # trainer. That also fails where the trainer is absent, and where the tests would only skip.
+    (cd "$outside" && PYTHONPATH=$beside:$path "$python" -W ignore -c "
+import megatron_moe_ext.integrations.$trainer as integration, tests.trainers.${module:-test_$tests}
+assert 'site-packages' in integration.__file__")
     PYTHONPATH=$path "$python" -m pytest --quiet "tests/trainers/test_$tests.py"
 done
