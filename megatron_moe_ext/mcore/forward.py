@@ -256,9 +256,8 @@ class MicroBatch:
         prompts = block.prompt_lengths or [0] * len(block.routes)
         parts = np.zeros(len(rows.real), dtype=np.int64)  # padding is never replayed
         for i, mine, positions in rows.sequences():
-            parts[mine] = 2 * PARTS * i + parts_of(
-                block.routes[i].expert_ids, prompts[i], positions
-            )
+            whole = block.routes[i].expert_ids
+            parts[mine] = 2 * PARTS * i + parts_of(whole, prompts[i], positions)
         part, replayed = to_device(parts, ids.device), to_device(self._replayed, ids.device)
 
         found, agreed = ids == own[:, :1], replayed

@@ -66,7 +66,8 @@ class Watch:
                 found["samples"] = [names[number] for number in found.pop("rollouts")]
                 if len(found["samples"]) == _EXAMINED < len(names):
                     found["evidence"] += f" Only the {_EXAMINED} worst samples were examined."
-        if not findings:
+        # A step that repeats the recording's arithmetic shows nothing of the model's rounding.
+        if not findings and agreement.share(counts.layers) < 0.999:
             self._history.append(counts.by_layer)
         return findings
 

@@ -91,7 +91,7 @@ class Bench:
 
     def scale(self, name, factor):
         for chunk in self.model:
-            for layer in chunk.decoder.layers:
+            for layer in getattr(chunk, "module", chunk).decoder.layers:
                 for path, weight in layer.named_parameters(f"{layer.layer_number - 1}"):
                     if path.startswith(name):
                         weight.data *= factor
@@ -182,6 +182,16 @@ def test_a_small_fall_is_judged_by_the_runs_own_history():
         assert [found["cause"] for found in report.findings] == ["weights"]
         # With no history, it may be a model that always agrees so little.
         assert bench.findings(bench.rollouts) == []
+
+    ranks.run(1, rank)
+
+
+def test_full_agreement_sets_no_standard():
+    def rank():
+        bench = Bench(kind="fp32")
+        assert bench.step(bench.rollouts).metrics()["moe/agreement"] == 1
+        bench.scale("0.mlp", 0.92)
+        assert bench.step(bench.rollouts).findings == []
 
     ranks.run(1, rank)
 
