@@ -1,22 +1,32 @@
 """Faults planted in vLLM's own rollouts, and what the training step says about each."""
 
 import dataclasses
+import fnmatch
 import warnings
 
-from tests.support import jobs, ranks
+from tests.support import data, jobs, ranks
 
 # isort: split
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.cli import main
 from megatron_moe_ext.launcher.batches import Dataset
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.model import build_model
 from megatron_moe_ext.launcher.passes import forward_backward
+from megatron_moe_ext.launcher.settings import Job
+from tests.distributed.test_launcher import changed_model
 
 QWEN = "qwen3moe_dense0"
+# The trainer's weights that change, by Megatron's name and the checkpoint's, and the factor.
+IN_WEIGHTS = {
+    "Corrupted expert weights": ("layers.1.mlp.experts", "*layers.1.mlp.experts*", -1),
+    "A wrong temperature": ("output_layer", "lm_head*", 0.7),
+}
 BAD = 26  # of 64
 LAYOUTS = {"one rank": {}, "split": dict(pp=2, cp=2, ep=2, ranks=8, packed=True)}
 
@@ -90,20 +100,19 @@ class Bench:
         return self.step(rollouts, **options).findings
 
     def scale(self, name, factor):
-        for chunk in self.model:
-            for layer in getattr(chunk, "module", chunk).decoder.layers:
-                for path, weight in layer.named_parameters(f"{layer.layer_number - 1}"):
-                    if path.startswith(name):
-                        weight.data *= factor
+        """The layers that tests scale are on the first stage, and so keep their numbers."""
+        for path, weight in self.model[0].named_parameters():
+            if name in path and (name == "output_layer" or self.model[0].pre_process):
+                weight.data *= factor
 
 
 @pytest.fixture(scope="module")
 def planted():
-    """By fault: the rollouts, and the cause and the first bad layer to be named."""
+    """The rollouts with each fault."""
 
     def older_routes():
         bench = Bench()
-        bench.scale("0.mlp", 0.85)
+        bench.scale("layers.0.mlp", 0.85)
         found = []
         for rollout in bench.rollouts:
             tokens = torch.tensor(rollout.token_ids)[None]
@@ -122,52 +131,87 @@ def planted():
 
     many = (rollouts * 3)[:64]
     return {
-        "token shift": (changed(rollouts, lambda ids, _: np.roll(ids, -1, 0)), "token_shift", 1),
-        "layer shift": (changed(rollouts, lambda ids, _: np.roll(ids, -1, 1)), "layer_shift", 1),
-        "physical ids": (changed(rollouts, renamed), "physical_ids", 1),
-        "two experts moved": (changed(rollouts, two_moved), "physical_ids", 1),
-        "stale prefix": (changed(rollouts, stale), "stale_prefix", 1),
-        "frozen rows": (changed(rollouts, frozen), "frozen_rows", 1),
-        "one bad sample": (changed(many, lambda ids, _: ids[::-1], BAD), "wrong_sample", 1),
-        "one shifted sample": (
-            changed(many, lambda ids, _: np.roll(ids, 1, 0), BAD),
-            "token_shift",
-            1,
-        ),
-        "one bad layer": (changed(rollouts, one_layer), "one_layer", 2),
-    }
+        "A token shift": changed(rollouts, lambda ids, _: np.roll(ids, -1, 0)),
+        "A layer shift": changed(rollouts, lambda ids, _: np.roll(ids, -1, 1)),
+        "Physical ids": changed(rollouts, renamed),
+        "Two experts swapped": changed(rollouts, two_moved),
+        "A stale prefix cache": changed(rollouts, stale),
+        "Frozen generated rows": changed(rollouts, frozen),
+        "One bad sample among 64": changed(many, lambda ids, _: ids[::-1], BAD),
+        "One shifted sample among 64": changed(many, lambda ids, _: np.roll(ids, 1, 0), BAD),
+        "One bad layer": changed(rollouts, one_layer),
+    } | dict.fromkeys(IN_WEIGHTS, rollouts)
+
+
+def documented(column):
+    """A column of the manual's table, by fault."""
+    page = (data.ROOT / "docs" / "alarms.md").read_text()
+    _, _, *lines = page[page.index("| Planted fault") :].split("\n\n")[0].splitlines()
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+    return {row[0]: row[column] for row in rows}
+
+
+def causes(findings):
+    return ", ".join(found["cause"] for found in findings) or "-"
 
 
 @pytest.mark.parametrize("parallel", LAYOUTS.values(), ids=LAYOUTS)
 def test_the_step_names_each_fault(planted, parallel):
     def rank():
-        bench, found = Bench(parallel=parallel), {}
+        bench, found, alarms = Bench(parallel=parallel, plugin={"max_fallback_fraction": 1}), {}, {}
         assert bench.findings(bench.rollouts) == [] and not bench.alarms
-        for fault, (rollouts, _, _) in planted.items():
+        for fault, rollouts in planted.items():
+            name, _, factor = IN_WEIGHTS.get(fault, ("", "", 1))
+            bench.scale(name, factor)
             found[fault] = bench.findings(rollouts)
-        bench.scale("1.mlp.experts", -1)
-        found["weights"] = bench.findings(bench.rollouts)
-        return found, str(bench.alarms[0].message)
+            alarms[fault] = [str(alarm.message) for alarm in bench.alarms]
+            bench.scale(name, 1 / factor)
+        return found, alarms
 
-    world = jobs.replay_job(QWEN, "bf16", parallel=parallel).parallel
-    results = ranks.run(world.ranks or world.min_ranks, rank)
+    results = ranks.run(parallel.get("ranks", 1), rank)
     assert all(result == results[0] for result in results)
-    found, alarm = results[0]
-    wanted = {fault: [tuple(row[1:])] for fault, row in planted.items()}
-    named = {fault: [(f["cause"], f["layer"]) for f in found[fault]] for fault in found}
-    assert named == wanted | {"weights": [("weights", 2)]}
-    for fault in ("one bad sample", "one shifted sample"):
-        assert found[fault][0]["samples"] == [str(BAD)]
+    found, alarms = results[0]
+    assert {fault: causes(findings) for fault, findings in found.items()} == documented(4)
+    for fault, findings in found.items():
+        assert len(alarms[fault]) == len(findings) and all(len(a) < 2000 for a in alarms[fault])
+        layer = 2 if fault in ("One bad layer", "Corrupted expert weights") else 1
+        assert all(item["layer"] == layer for item in findings)
+        assert "among 64" not in fault or findings[0]["samples"] == [str(BAD)]
+    [alarm] = alarms["Corrupted expert weights"]
     assert "Likely cause: weights. The first bad layer is 2. Seen in " in alarm
-    assert len(alarm) < 2000
+
+
+def test_the_commands_name_each_fault(planted, tmp_path):
+    def job(number, fault):
+        path, model = tmp_path / f"{number}.safetensors", data.MODELS[QWEN]
+        ext.save_rollouts(path, planted[fault])
+        if fault in IN_WEIGHTS:
+            _, pattern, factor = IN_WEIGHTS[fault]
+            model = changed_model(
+                tmp_path / str(number),
+                lambda weights: [weights[k].mul_(factor) for k in fnmatch.filter(weights, pattern)],
+            )
+        quiet = {"min_agreement": 0, "max_fallback_fraction": 1}
+        return Job(model=model, rollouts=[path], micro_batch_size=32, plugin=quiet)
+
+    todo = {fault: job(number, fault) for number, fault in enumerate(planted)}
+    results = dict(zip(todo, jobs.run(*todo.values()), strict=True))
+    for column, key in [(2, "diagnosis"), (3, "verdict")]:
+        named = {fault: causes(result[key]["findings"]) for fault, result in results.items()}
+        assert named == documented(column)
+    said = {"-": ": ok", "Frozen rows": "frozen rows", "The MoE layers come first": "MoE first"}
+    for fault, wanted in documented(1).items():
+        arguments = ["check", str(todo[fault].rollouts[0]), "--model", str(todo[fault].model)]
+        result = CliRunner().invoke(main, arguments)
+        assert said[wanted] in " ".join(result.output.split()), fault
+        assert result.exit_code == (wanted != "-"), fault
 
 
 def test_faults_in_a_part_of_each_sample_need_no_prompt_lengths(planted):
     def rank():
         bench = Bench()
-        for fault in ("frozen rows", "stale prefix"):
-            rollouts, cause, _ = planted[fault]
-            assert [f["cause"] for f in bench.findings(rollouts, prompts=False)] == [cause]
+        for fault in ("Frozen generated rows", "A stale prefix cache"):
+            assert causes(bench.findings(planted[fault], prompts=False)) == documented(4)[fault]
 
     ranks.run(1, rank)
 
@@ -176,7 +220,7 @@ def test_a_small_fall_is_judged_by_the_runs_own_history():
     def rank():
         bench = Bench()
         assert bench.step(bench.rollouts).findings == []
-        bench.scale("0.mlp", 0.92)
+        bench.scale("layers.0.mlp", 0.92)
         report = bench.step(bench.rollouts)
         assert 0.5 < report.layer_agreement.min() < report.layer_agreement.max() < 0.83
         assert [found["cause"] for found in report.findings] == ["weights"]
@@ -190,7 +234,7 @@ def test_full_agreement_sets_no_standard():
     def rank():
         bench = Bench(kind="fp32")
         assert bench.step(bench.rollouts).metrics()["moe/agreement"] == 1
-        bench.scale("0.mlp", 0.92)
+        bench.scale("layers.0.mlp", 0.92)
         assert bench.step(bench.rollouts).findings == []
 
     ranks.run(1, rank)
@@ -200,7 +244,7 @@ def test_the_remedy_in_the_alarm_switches_it_off_on_the_ranks_that_take_it(plant
     def rank():
         quiet = torch.distributed.get_rank() == 1
         bench = Bench(parallel={"ep": 2}, plugin={"min_agreement": 0} if quiet else {})
-        bench.step(planted["token shift"][0])
+        bench.step(planted["A token shift"])
         return [str(alarm.message) for alarm in bench.alarms]
 
     [alarm], none = ranks.run(2, rank)
