@@ -26,5 +26,5 @@ from .routes.routes import Routes as Routes
 from .routes.store import load_rollouts as load_rollouts
 from .routes.store import save_rollouts as save_rollouts
 from .routes.verdict import diagnose_logprobs as diagnose_logprobs
-from .stats.reader import Statistics as Statistics
 from .stats.reader import read_statistics as read_statistics
+from .stats.statistics import Statistics as Statistics

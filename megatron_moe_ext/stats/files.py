@@ -7,6 +7,7 @@ import re
 import uuid
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -77,6 +78,7 @@ class StatisticsWriter:
         self._ep_size = whole_number("ep_size", ep_size)
         self._folder = Path(path).absolute()
         require_writable(self._folder)
+        self._background = ThreadPoolExecutor(1, "moe-ext-statistics")
         self._files: list[GrowingFile] = []
         self._unpublished: list[GrowingFile] = []
         self._run = ""
@@ -99,6 +101,8 @@ class StatisticsWriter:
             self._publish()
             self._stage(step, counts)
             self._publish()
+            for file in self._files:
+                file.plan_ahead()
             write_logical_count(
                 self._folder / LOGICAL_COUNT, self._total, self._layers, self._num_model_layers
             )
@@ -155,10 +159,14 @@ class StatisticsWriter:
         self._has_meta, self._steps_size, self._iteration = False, 0, step
         self._total[...] = 0
         self._folder.mkdir(parents=True, exist_ok=True)
+        for file in self._files:
+            file.remove_spare()
         _set_earlier_run_aside(self._folder)
         self._run = uuid.uuid4().hex
         self._files = [
-            GrowingFile(self._folder / f"rank{rank}.safetensors", {"run": self._run})
+            GrowingFile(
+                self._folder / f"rank{rank}.safetensors", {"run": self._run}, self._background
+            )
             for rank in range(self._ep_size)
         ]
 
@@ -182,7 +190,7 @@ class StatisticsWriter:
 def _set_earlier_run_aside(folder: Path) -> None:
     """Move it into `earlier-N`. The next call finishes a move that was cut short."""
     for spare in folder.glob(".rank*.safetensors.*"):
-        spare.unlink()
+        spare.unlink(missing_ok=True)
     moving = folder / "earlier-unfinished"
     for path in [path for pattern in _RUN_FILES for path in folder.glob(pattern)]:
         moving.mkdir(exist_ok=True)
