@@ -25,7 +25,8 @@ from megatron_moe_ext.loads import model_load, peak_over_mean
 from megatron_moe_ext.placement.formats import FORMATS, read_contents, writer_for
 from megatron_moe_ext.placement.placement import Placement, from_contents
 from megatron_moe_ext.placement.planner import plan_placement
-from megatron_moe_ext.stats.reader import Statistics, read_statistics
+from megatron_moe_ext.stats.reader import read_statistics
+from megatron_moe_ext.stats.statistics import Statistics
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(path_type=Path)
@@ -83,7 +84,7 @@ def command(
 ) -> None:
     """Plan where an inference engine keeps its experts.
 
-    LOAD is a statistics folder or an SGLang recording.
+    LOAD is a run log, a statistics folder or an SGLang recording.
     """
     protect_input(source, output)
     engine = writer_for(output, format)

@@ -1,5 +1,6 @@
-"""`moe-ext stats`: how evenly a run used its experts."""
+"""`moe-ext stats`: whether a run's replay was healthy, and how evenly it used its experts."""
 
+import textwrap
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -22,8 +23,9 @@ from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
 from megatron_moe_ext.files import write_file
 from megatron_moe_ext.stats.files import parse_step_range
+from megatron_moe_ext.stats.health import balancing_text, replay_health
 from megatron_moe_ext.stats.reader import read_statistics
-from megatron_moe_ext.stats.report import render_report
+from megatron_moe_ext.stats.report import render_report, table
 from megatron_moe_ext.stats.summary import HEADER, Summary
 
 steps_option = click.option(
@@ -58,23 +60,28 @@ def _job(expert_mb: float | None, options: dict[str, Any]) -> Job | None:
     return None
 
 
-def _print_estimates(job: Job, estimates: list[Estimate]) -> None:
-    say("\nWhat spare slots would save (modelled, not measured):")
-    print_table(
-        ("Spare slots", "Expert time saved", "Seconds a step", "MB sent a step", "MB kept a rank"),
-        (
-            (
-                row.spare_slots,
-                f"{row.share_saved:.1%}",
-                f"{row.seconds_saved_per_step:.3g}",
-                f"{row.mb_sent_per_step:,.0f}",
-                f"{row.memory_mb_per_rank:,.0f}",
-            )
-            for row in estimates
-        ),
+_ESTIMATE_HEADER = (
+    "Spare slots",
+    "Expert time saved",
+    "Seconds a step",
+    "MB sent a step",
+    "MB kept a rank",
+)
+
+
+def _cells(row: Estimate) -> tuple[object, ...]:
+    return (
+        row.spare_slots,
+        f"{row.share_saved:.1%}",
+        f"{row.seconds_saved_per_step:.3g}",
+        f"{row.mb_sent_per_step:,.0f}",
+        f"{row.memory_mb_per_rank:,.0f}",
     )
-    say(
-        f"\nAssumed: micro-batches of {job.tokens_per_rank:,} tokens a rank at top-{job.topk}, "
+
+
+def _assumed(job: Job) -> str:
+    return (
+        f"Assumed: micro-batches of {job.tokens_per_rank:,} tokens a rank at top-{job.topk}, "
         f"{job.micro_batches} a step, alike and with the same replicas.\n"
         f"Links of {job.near_link_mb_s:,.0f} MB/s in a node and {job.far_link_mb_s:,.0f} between "
         f"nodes, and experts at {job.expert_gflops:,.0f} GFLOP/s.\n"
@@ -119,9 +126,9 @@ def command(
     as_json: bool,
     **job_options: Any,
 ) -> None:
-    """Show how evenly a run used its experts.
+    """Show a run's replay health and expert load.
 
-    PATH is a statistics folder or an SGLang recording.
+    PATH is a run log, a statistics folder or an SGLang recording.
     """
     job = _job(expert_mb, job_options)
     statistics = read_statistics(
@@ -143,8 +150,13 @@ def command(
         statistics.save_logical_count(logical_count)
         note(f"Wrote {logical_count}")
     if report:
-        write_file(report, render_report(summary, path.resolve().name).encode(errors="replace"))
+        section = "<p>Give <code>--expert-mb</code> to estimate it for your cluster.</p>"
+        if job:
+            section = f"{table(_ESTIMATE_HEADER, map(_cells, estimates))}<p>{_assumed(job)}</p>"
+        page = render_report(statistics, summary, path.resolve().name, section)
+        write_file(report, page.encode(errors="replace"))
         note(f"Wrote {report}")
+    health = replay_health(statistics)
     if as_json:
         print_json(
             {
@@ -154,6 +166,7 @@ def command(
                 "imbalance": summary.mean_imbalance,
                 "imbalance_by_step": summary.imbalance.mean(1).tolist(),
                 "layers": [asdict(layer) for layer in summary.layers],
+                "replay": asdict(health),
                 **modelled,
             }
         )
@@ -163,5 +176,10 @@ def command(
     say(f"Imbalance {summary.mean_imbalance:.3f}: {summary.measure}.")
     if summary.num_ranks is None:
         say("Give --ranks for the imbalance of ranks.")
+    if statistics.metrics is not None:
+        for text in f"Replay. {health.text}", f"Balancing. {balancing_text(statistics)}":
+            say(f"\n{textwrap.fill(text, 100)}")
     if job:
-        _print_estimates(job, estimates)
+        say("\nWhat spare slots would save (modelled, not measured):")
+        print_table(_ESTIMATE_HEADER, map(_cells, estimates))
+        say(f"\n{_assumed(job)}")

@@ -9,6 +9,7 @@ Shapes: L = MoE layers, E = experts.
 
 import json
 import os
+import re
 import uuid
 import warnings
 import zlib
@@ -22,6 +23,7 @@ from megatron_moe_ext.errors import MoeExtWarning
 
 LOG_VERSION = 1
 FORMAT, SUFFIX = "megatron-moe-ext log", ".moelog"
+FILE_NAME = re.compile(r"([0-9]{6})-[0-9a-f]{8}\.moelog")
 
 
 def record_type(header: Mapping[str, Any]) -> np.dtype:
@@ -40,7 +42,7 @@ def record_type(header: Mapping[str, Any]) -> np.dtype:
 
 def log_files(folder: Path) -> list[Path]:
     """In the order in which they were begun."""
-    return sorted(folder.glob(f"{'[0-9]' * 6}-*{SUFFIX}"))
+    return sorted(folder.glob(f"[!.]*{SUFFIX}*"))
 
 
 class LogWriter:
@@ -105,7 +107,8 @@ class LogWriter:
     def _append(self, record: bytes) -> None:
         if self._path is None or not self._path.exists() or self._path.stat().st_size < self._size:
             self._folder.mkdir(parents=True, exist_ok=True)
-            number = max((int(path.name[:6]) for path in log_files(self._folder)), default=0) + 1
+            names = (FILE_NAME.fullmatch(path.name) for path in log_files(self._folder))
+            number = max((int(name[1]) for name in names if name), default=0) + 1
             self._path = self._folder / f"{number:06}-{uuid.uuid4().hex[:8]}{SUFFIX}"
             self._size = 0
             self._path.touch()

@@ -13,11 +13,11 @@ import psutil
 
 from megatron_moe_ext.checks import MAX_LAYERS, MAX_SLOTS, brief, layer_numbers, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
-from megatron_moe_ext.stats.log import FORMAT, LOG_VERSION, log_files, record_type
+from megatron_moe_ext.stats.log import FILE_NAME, FORMAT, LOG_VERSION, log_files, record_type
 from megatron_moe_ext.stats.progress import with_progress
 from megatron_moe_ext.stats.statistics import Statistics, no_step_in
 
-OPENING = json.dumps({"format": FORMAT})[:-1].encode()
+_OPENING = json.dumps({"format": FORMAT})[:-1].encode()
 _MAX_HEADER = 2**20
 _MODEL_KEYS = ("layers", "num_model_layers", "num_experts")
 
@@ -30,7 +30,7 @@ class _File:
         with open(path, "rb") as file:
             line = file.readline(_MAX_HEADER)
         begun = line.rstrip(b"\0")  # After a power cut, or on NFS, what is to come reads as zeros.
-        if not line.endswith(b"\n") and OPENING.startswith(begun[: len(OPENING)]):
+        if not line.endswith(b"\n") and _OPENING.startswith(begun[: len(_OPENING)]):
             return
         with naming(path):
             self.header = _header(line)
@@ -68,7 +68,7 @@ class _File:
 
 def _header(line: bytes) -> dict[str, Any]:
     try:
-        header = json.loads(line) if line.startswith(OPENING) else None
+        header = json.loads(line) if line.startswith(_OPENING) else None
     except ValueError:
         header = None
     if header is None or line.endswith(b"\r\n"):
@@ -96,8 +96,14 @@ def _header(line: bytes) -> dict[str, Any]:
 
 def read_log(path: Path, steps: range | None) -> Statistics:
     """The `steps` of a log's folder or of one of its files."""
+    for part in log_files(path):
+        if not FILE_NAME.fullmatch(part.name):
+            raise MoeExtError(
+                f"{part}: the name is not one that a run gave, so its place in the log is unknown. "
+                "Give it its own name back, uncompressed, or move it away."
+            )
     try:
-        files = _surviving([_File(file) for file in (log_files(path) if path.is_dir() else [path])])
+        files = _surviving(list(map(_File, log_files(path) or [path])))
         if not files:
             raise MoeExtError(f"{path}: the log holds no step yet. Let the run finish one.")
         places = [(file, index) for file in files for index in file.within(steps)]

@@ -38,7 +38,7 @@ def read_statistics(
             f"{path} holds both a run log and rank files, which may be from different runs. Move "
             f"*{SUFFIX} to a folder of their own."
         )
-    if path.suffix == SUFFIX or log_files(path):
+    if log_files(path) or (SUFFIX in path.suffixes and not path.is_dir()):
         found = read_log(path, steps)
     else:
         found = _read_folder(path, steps) if path.is_dir() else _read_sglang(path, steps)

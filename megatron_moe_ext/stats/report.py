@@ -1,7 +1,6 @@
-"""One HTML page of a `Summary`, with no script and nothing to fetch."""
+"""One HTML page about a run, with no script and nothing to fetch."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 from itertools import pairwise
@@ -9,101 +8,137 @@ from string import Template
 
 import numpy as np
 
+from megatron_moe_ext.stats.charts import Bins, Line, expert_axis, heat_map, legend, line_chart
+from megatron_moe_ext.stats.health import (
+    Health,
+    balancing_text,
+    metric,
+    replay_health,
+    while_replaying,
+)
+from megatron_moe_ext.stats.statistics import Statistics
 from megatron_moe_ext.stats.summary import HEADER, Summary
 
-# An expert's load over its layer's mean. report.html has a colour for each of the nine bands.
-_BAND_EDGES = (0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8)
-_BAND_NAMES = [
-    f"under {_BAND_EDGES[0]}",
-    *(f"{low} to {high}" for low, high in pairwise(_BAND_EDGES)),
-    f"{_BAND_EDGES[-1]} and over",
-]
-_LEFT, _TOP, _WIDTH = 60, 10, 960
+# report.html has a colour for each band: b0 to b8 for load, and b4 to b8 for faults.
+_LOAD_EDGES = (0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8)
+_AGREEMENT_EDGES = (25, 50, 75, 90)
+_MISSING_EDGES = (0.1, 1, 10, 50)
+_POINTS, _COLUMNS = 500, 100
+_VERDICT_STYLES = {"no alarm": "good", "alarms": "bad", "not recorded": "none"}
 
 
-def render_report(summary: Summary, title: str) -> str:
+def render_report(statistics: Statistics, summary: Summary, title: str, modelled: str) -> str:
+    """`modelled` is HTML: what spare slots would save."""
     page = Template(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
-    worst = max(summary.layers, key=lambda layer: layer.imbalance)
+    health, highest = replay_health(statistics), Bins(summary.steps, _POINTS, np.fmax)
+    load_lines = [
+        Line("worst layer", "worst", summary.imbalance.max(1)),
+        Line("mean of layers", "mean", summary.imbalance.mean(1)),
+    ]
+    balancing_lines = [
+        Line("without replicas", "worst", metric(statistics, "moe/rank_imbalance_unbalanced")),
+        Line("as run", "mean", metric(statistics, "moe/rank_imbalance")),
+    ]
+    several = len(summary.steps) > 1
     return page.substitute(
         title=escape(title),
         scope=summary.scope,
+        verdict_style=_VERDICT_STYLES.get(health.verdict, "doubt"),
+        verdict=health.text,
+        replay=_replay(statistics, health) if health.replayed_steps else "",
         measure=summary.measure,
-        mean=f"{summary.mean_imbalance:.3f}",
-        worst=f"{worst.imbalance:.3f}, in layer {worst.layer}",
-        legend="".join(
-            f'<li><i class="b{band}"></i>{name}</li>' for band, name in enumerate(_BAND_NAMES)
-        ),
-        heat_map=_heat_map(summary),
-        chart=_chart(summary),
-        header=_row("th", HEADER),
-        rows="\n".join(_row("td", layer.cells()) for layer in summary.layers),
+        load=summary.text,
+        load_map=_load_map(summary),
+        load_chart=line_chart("Imbalance", highest, load_lines, 1) if several else "",
+        load_table=table(HEADER, (layer.cells() for layer in summary.layers)),
+        balancing=balancing_text(statistics),
+        balancing_chart=line_chart("Imbalance", highest, balancing_lines, 1) if several else "",
+        modelled=modelled,
     )
 
 
-def _row(tag: str, cells: Sequence[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>\n"
+
+    body = "".join(row("td", cells) for cells in rows)
+    return f'<div class="figure"><table><thead>{row("th", header)}</thead>{body}</table></div>'
 
 
-def _heat_map(summary: Summary) -> str:
-    rows, columns = summary.total.shape
-    width, height = _WIDTH / columns, min(28, max(8, 480 // rows))
-    mean = summary.total.mean(1, keepdims=True)
-    ratios = summary.total / np.where(mean > 0, mean, 1)
-    bands = np.digitize(ratios, _BAND_EDGES)
-    parts = [f'<g transform="translate({_LEFT} {_TOP}) scale({width} {height})" class="cells">']
-    for row, layer in enumerate(summary.layers):
-        parts += [
-            f'<rect x="{expert}" y="{row}" width="1" height="1" class="b{band}"><title>Layer '
-            f"{layer.layer}, expert {expert}: {count:,.0f} ({ratio:.2f} of mean)</title></rect>"
-            for expert, (count, ratio, band) in enumerate(
-                zip(summary.total[row], ratios[row], bands[row], strict=True)
-            )
+def _replay(statistics: Statistics, health: Health) -> str:
+    assert statistics.layer_agreement is not None and statistics.layer_missing is not None
+    steps = statistics.steps
+    agreement = [
+        Line(name, style, while_replaying(statistics, metric(statistics, f"moe/agreement{key}")))
+        for name, style, key in [
+            ("worst layer", "worst", "_worst_layer"),
+            ("prompt tokens", "prompt", "_prompt"),
+            ("generated tokens", "generated", "_generated"),
+            ("all", "mean", ""),
         ]
-    parts.append("</g>")
-    expert_step = 2 ** max(0, math.ceil(math.log2(columns / 16)))
-    x_ticks = [((e + 0.5) * width, e) for e in range(0, columns, expert_step)]
-    layer_step = math.ceil(20 / height)
-    y_ticks = [((r + 0.5) * height, summary.layers[r].layer) for r in range(0, rows, layer_step)]
-    return _figure(parts, rows * height, ("Expert", x_ticks), ("Layer", y_ticks))
-
-
-def _chart(summary: Summary) -> str:
-    count, height = len(summary.steps), 240
-    if count == 1:
-        return "<p>There is one step, so there is no curve. The table has its imbalance.</p>"
-    span = max(float(summary.imbalance.max()) - 1, 0.04)
-    power = 10.0 ** math.floor(math.log10(span / 5))
-    tick = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= span)
-    ticks = math.ceil(span / tick)
-    y_ticks = [(height * (1 - n / ticks), f"{1 + n * tick:.4g}") for n in range(ticks + 1)]
-    # Steps are drawn in the order written, since a resumed run may repeat their numbers.
-    xs = np.linspace(0, _WIDTH, count)
-    x_ticks = [(xs[n], summary.steps[n]) for n in range(0, count, math.ceil(count / 12))]
-    parts = [f'<g transform="translate({_LEFT} {_TOP})">']
-    parts += [f'<path class="grid" d="M0 {y:.1f}h{_WIDTH}"/>' for y, _ in y_ticks]
-    for name, values in ("worst", summary.imbalance.max(1)), ("mean", summary.imbalance.mean(1)):
-        ys = height * (1 - (values - 1) / (ticks * tick))
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
-        parts.append(f'<polyline class="{name}" points="{points}"/>')
-    parts.append("</g>")
-    legend = '<li><i class="worst"></i>worst layer</li><li><i class="mean"></i>mean of layers</li>'
-    figure = _figure(parts, height, ("Step", x_ticks), ("Imbalance", y_ticks))
-    return f'<ul class="legend">{legend}</ul>{figure}'
-
-
-_Axis = tuple[str, Sequence[tuple[float, object]]]  # Its name, and each tick's offset and label.
-
-
-def _figure(parts: list[str], height: int, x_axis: _Axis, y_axis: _Axis) -> str:
-    def text(x: float, y: float, label: object, extra: str = "") -> str:
-        return f'<text x="{x:.1f}" y="{y:.1f}" {extra}>{label}</text>'
-
-    bottom = _TOP + height
-    labels = [text(_LEFT + x, bottom + 14, label) for x, label in x_axis[1]]
-    labels += [text(_LEFT - 6, _TOP + y, label, 'class="end"') for y, label in y_axis[1]]
-    labels.append(text(_LEFT + _WIDTH / 2, bottom + 34, x_axis[0]))
-    labels.append(text(-_TOP - height / 2, 10, y_axis[0], 'transform="rotate(-90)"'))
-    return (
-        f'<div class="figure"><svg viewBox="0 0 {_LEFT + _WIDTH + 24} {bottom + 46}" role="img" '
-        f'aria-label="{y_axis[0]} by {x_axis[0].lower()}">{"".join(parts + labels)}</svg></div>'
+    ]
+    missing = [
+        Line("worst layer", "worst", np.fmax.reduce(statistics.layer_missing, 1)),
+        Line("all", "mean", metric(statistics, "moe/fallback_fraction")),
+    ]
+    by_layer = zip(
+        statistics.row_layers, health.agreement_by_layer, health.missing_by_layer, strict=True
     )
+    parts = [
+        "<h3>Agreement</h3><p>The share of replayed routes that equal the router's own top-k. "
+        "Rounding and off-policy steps keep it below 100%.</p>",
+        line_chart("Agreement", Bins(steps, _POINTS, np.fmin), agreement, 1, "%"),
+        _share_map(statistics, while_replaying(statistics, statistics.layer_agreement), np.fmin),
+        "<h3>Missing routes</h3>",
+    ]
+    if any(np.any(line.values > 0) for line in missing):
+        parts += [
+            "<p>The share of routes for which the router's own top-k stood in.</p>",
+            line_chart("Missing", Bins(steps, _POINTS, np.fmax), missing, 0, "%"),
+            _share_map(statistics, statistics.layer_missing, np.fmax),
+        ]
+    else:
+        parts.append("<p>None, in any step or layer.</p>")
+    rows = ((layer, _percent(agreed), _percent(lacked)) for layer, agreed, lacked in by_layer)
+    parts.append("<details><summary>Each layer's mean over the replayed steps</summary>")
+    return "\n".join([*parts, table(("Layer", "Agreement", "Missing"), rows), "</details>"])
+
+
+def _share_map(statistics: Statistics, shares: np.ndarray, worst: np.ufunc) -> str:
+    """`shares` `[steps, layers]`. Worse is darker."""
+    bins = Bins(statistics.steps, _COLUMNS, worst)
+    cells, styles = bins(shares).T, ["b4", "b5", "b6", "b7", "b8"]
+    edges, styles = (
+        (_AGREEMENT_EDGES, styles[::-1]) if worst is np.fmin else (_MISSING_EDGES, styles)
+    )
+    names = list(zip(styles, _band_names(edges, "%"), strict=True))
+    if np.isnan(cells).any():
+        names.append(("none", "nothing replayed"))
+    return legend(names) + heat_map(
+        np.where(np.isnan(cells), "none", np.take(styles, np.digitize(100 * cells, edges))),
+        statistics.row_layers,
+        bins.axis,
+        lambda row, column: f"{bins.name(column)}: {_percent(cells[row, column])}",
+    )
+
+
+def _load_map(summary: Summary) -> str:
+    total = summary.total
+    mean = total.mean(1, keepdims=True)
+    ratios = total / np.where(mean > 0, mean, 1)
+    styles = [f"b{band}" for band in range(len(_LOAD_EDGES) + 1)]
+    return legend(list(zip(styles, _band_names(_LOAD_EDGES), strict=True))) + heat_map(
+        np.take(styles, np.digitize(ratios, _LOAD_EDGES)),
+        [layer.layer for layer in summary.layers],
+        expert_axis(total.shape[1]),
+        lambda row, e: f"expert {e}: {total[row, e]:,.0f} ({ratios[row, e]:.2f} of mean)",
+    )
+
+
+def _band_names(edges: Sequence[float], unit: str = "") -> list[str]:
+    between = [f"{low} to {high}{unit}" for low, high in pairwise(edges)]
+    return [f"under {edges[0]}{unit}", *between, f"{edges[-1]}{unit} and over"]
+
+
+def _percent(share: float) -> str:
+    return "not counted" if np.isnan(share) else f"{share:.1%}"

@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.loads import peak_over_mean
-from megatron_moe_ext.stats.reader import Statistics
+from megatron_moe_ext.stats.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Summary:
             )
         self.steps, self.num_ranks, self.num_experts = statistics.steps, num_ranks, num_experts
         self.total = counts.sum(0)  # [L, E]
-        by_rank = counts.reshape(*counts.shape[:2], num_ranks or num_experts, -1).sum(3)
+        by_rank = counts.reshape(*counts.shape[:2], num_ranks, -1).sum(3) if num_ranks else counts
         self.imbalance = peak_over_mean(by_rank)  # [T, L]
         # A step without tokens would count as perfectly balanced.
         busy = counts.any(2) | ~self.total.any(1)
@@ -81,6 +81,19 @@ class Summary:
     @property
     def scope(self) -> str:
         size = f"{len(self.layers)} layers, {self.num_experts} experts"
-        if len(self.steps) == 1:
-            return f"{size}, 1 step"
-        return f"{size}, {len(self.steps)} steps from {min(self.steps)} to {max(self.steps)}"
+        count = len(set(self.steps))
+        updates = f"{len(self.steps):,} updates in " if count < len(self.steps) else ""
+        if count == 1:
+            return f"{size}, {updates}1 step"
+        return f"{size}, {updates}{count:,} steps from {min(self.steps)} to {max(self.steps)}"
+
+    @property
+    def text(self) -> str:
+        worst = max(self.layers, key=lambda layer: layer.imbalance)
+        row, column = np.unravel_index(self.imbalance.argmax(), self.imbalance.shape)
+        return (
+            f"The imbalance is {self.mean_imbalance:.3f} on average over layers and steps. Layer "
+            f"{worst.layer} has the highest average, {worst.imbalance:.3f}. The highest single "
+            f"value is {self.imbalance[row, column]:.3f}, in layer {self.layers[column].layer} at "
+            f"step {self.steps[row]}."
+        )

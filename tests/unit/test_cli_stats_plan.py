@@ -49,9 +49,11 @@ def test_the_report_is_self_contained_and_escapes_names(tmp_path):
     source = recording(tmp_path / "<i>$x.json", [[[0, 0], [9, 1]], [[0, 0], [5, 5]]])
     assert run("stats", source, "--report", "r.html").exit_code == 0
     page = (tmp_path / "r.html").read_text()
-    assert "<h1>Expert load: &lt;i&gt;$x.json</h1>" in page
+    assert "<h1>MoE report: &lt;i&gt;$x.json</h1>" in page
     assert "Layer 1, expert 0: 14 (1.40 of mean)" in page
-    assert '<polyline class="mean" points="0.0,0.0 960.0,240.0"/>' in page
+    assert '<path class="line mean" d="M238.5,0.0h0L715.5,170.0"/>' in page
+    assert "highest average, 1.400. The highest single value is 1.800, in layer 1 at step 0" in page
+    assert "Not recorded" in page and "Healthy" not in page
     assert not re.search(r"<script|src=|href=|url\(", page)
 
 

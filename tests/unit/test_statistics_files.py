@@ -75,6 +75,10 @@ def fail_on_call(monkeypatch, number, error):
     return failed
 
 
+def refuse(*_):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
 def test_the_folder_is_whole_after_every_write(tmp_path, monkeypatch):
     monkeypatch.setattr(growing_file, "_FIRST_ROOM", 2)
     writer = StatisticsWriter(tmp_path, **SIZES)
@@ -104,6 +108,36 @@ def test_bytes_moved_per_step_do_not_grow(tmp_path):
         writer.write(step, np.ones((2, 2, 1024), int))
         costs.append(moved() - before)
     assert np.median(costs[-20:]) < 1.2 * np.median(costs[5:25])
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/io").exists(), reason="needs Linux's I/O counters")
+@pytest.mark.parametrize("links", [True, False])
+def test_no_step_copies_a_whole_file(tmp_path, monkeypatch, links):
+    def moved():
+        return sum(map(int, Path("/proc/thread-self/io").read_text().split()[1:4:2]))
+
+    if not links:
+        monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 4)
+    writer, costs = StatisticsWriter(tmp_path, **{**SIZES, "num_experts": 1024}), []
+    for step in range(150):
+        before = moved()
+        writer.write(step, np.full((2, 2, 1024), step))
+        costs.append(moved() - before)
+        writer._background.submit(int).result()  # The model's share of a step.
+    assert max(costs) < 3 * np.median(costs)
+    assert read_statistics(tmp_path).counts[:, 1, -1].tolist() == list(range(0, 300, 2))
+
+
+def test_a_range_leaves_the_other_tensors_unread(tmp_path):
+    write(tmp_path, [5, 9, 7])
+    rows = load_file(tmp_path / "rank0.safetensors")
+    run = json.loads((tmp_path / "meta_info.json").read_text())["megatron_moe_ext"]["run"]
+    save_file({**rows, "6_1": np.zeros(1)}, tmp_path / "rank0.safetensors", {"run": run})
+    found = read_statistics(tmp_path, steps=range(9))
+    assert (found.steps, found.counts.tolist()) == ((5, 7), COUNTS[[5, 7]].sum(1).tolist())
+    with pytest.raises(MoeExtError, match="'6_1' is float64"):
+        read_statistics(tmp_path, steps=range(9, 10))
 
 
 def test_a_killed_process_keeps_its_steps(tmp_path):
@@ -161,9 +195,6 @@ def test_a_disk_error_anywhere_costs_at_most_that_step(tmp_path, finished):
 
 
 def test_without_hard_links(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
     monkeypatch.setattr(os, "link", refuse)
     write(tmp_path, range(4))
     assert_holds(tmp_path, range(4))

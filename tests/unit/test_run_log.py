@@ -1,0 +1,292 @@
+"""The run log under kills, resumes and failing disks, and what the commands make of it."""
+
+import errno
+import gzip
+import json
+import os
+import re
+import shutil
+import sys
+import threading
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+from megatron_moe_ext import MoeExtError, MoeExtWarning, read_statistics
+from megatron_moe_ext.stats import progress
+from megatron_moe_ext.stats.log import LogWriter
+from tests.support.data import DATA
+from tests.unit.test_cli_stats_plan import result_of, run
+
+SIZES = {"layers": [1, 3], "num_model_layers": 4, "num_experts": 4, "topk": 2, "ep_size": 2}
+COUNTS = np.random.default_rng(0).integers(0, 2**31, (40, 2, 4))
+needs_counters = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux")
+
+
+@pytest.fixture(autouse=True)
+def quick_and_strict(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+def write(folder, steps, writer=None, first=0, **sizes):
+    """The n-th update has the counts COUNTS[first + n], and that number as a metric."""
+    writer = writer or LogWriter(folder, **{**SIZES, **sizes})
+    for n, step in enumerate(steps, first):
+        writer.write(step, COUNTS[n], {"n": n}, np.array([n / 64, np.nan]), np.array([0, n / 128]))
+    return writer
+
+
+def assert_holds(path, steps, updates, /, **options):
+    found, n = read_statistics(path, **options), np.array(updates)
+    assert (found.steps, found.metrics["n"].tolist()) == (tuple(steps), list(updates))
+    assert found.counts.dtype == np.int64 and found.counts.tolist() == COUNTS[n].tolist()
+    np.testing.assert_array_equal(found.layer_agreement.T, [n / 64, n * np.nan])
+    np.testing.assert_array_equal(found.layer_missing.T, [n * 0, n / 128])
+
+
+def test_format_version_1_stays_readable():
+    found = read_statistics(DATA / "run_log_v1")
+    assert (found.steps, found.layers) == ((0, 1, 1, 2, 3), (1, 3))
+    assert (found.num_model_layers, found.ep_size) == (4, 2)
+    assert found.counts[4].tolist() == [[50, 100, 150, 200], [200, 200, 50, 50]]
+    assert (found.layer_agreement[:, 1] * 64).tolist() == [62, 61, 60, 59, 58]
+    assert found.metrics["moe/rank_imbalance"].tolist() == [1.125] * 5
+
+
+def test_every_range_of_repeating_and_jumping_steps(tmp_path):
+    steps = [2, 2, 2, 3, 6, 6, 7, 9, 9]
+    write(tmp_path, steps[:4])
+    write(tmp_path, steps[4:], first=4)
+    ranges = [range(a, b) for a in range(11) for b in range(a, 11)]
+    for wanted in *ranges, range(0, 99, 3), range(9, 2, -1), range(10**18):
+        if rows := [n for n, step in enumerate(steps) if step in wanted]:
+            assert_holds(tmp_path, [steps[n] for n in rows], rows, steps=wanted)
+        else:
+            with pytest.raises(MoeExtError, match="Choose from steps 2 to 9"):
+                read_statistics(tmp_path, steps=wanted)
+
+
+@pytest.mark.parametrize("tail", [b"", b"\0"], ids=["cut", "zeros"])
+def test_a_kill_at_any_byte_and_a_resume(tmp_path, tail):
+    """A machine that loses power may keep a file's size and not its content."""
+    write(tmp_path, [0])
+    writer = write(tmp_path, [1], first=1)
+    path = max(tmp_path.iterdir())
+    first_end = path.stat().st_size
+    write(tmp_path, [2], writer, first=2)
+    whole = path.read_bytes()
+    for size in range(len(whole) + 1):
+        torn = whole[:size] + tail * (len(whole) - size)
+        path.write_bytes(torn)
+        done = 1 + sum(torn[:end] == whole[:end] for end in (first_end, len(whole)))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore" if tail else "error", ".*damaged record")
+            assert_holds(tmp_path, range(done), range(done))
+            write(tmp_path, [done], first=9)
+            assert_holds(tmp_path, range(done + 1), [*range(done), 9])
+        assert path.read_bytes() == torn
+        max(tmp_path.iterdir()).unlink()
+
+
+@pytest.mark.parametrize("restarted", [True, False])
+def test_going_back_abandons_steps_and_destroys_none(tmp_path, restarted):
+    writer = write(tmp_path, [0, 1, 1, 2, 3])
+    [first] = tmp_path.iterdir()
+    write(tmp_path, [1, 1], None if restarted else writer, first=10)
+    with pytest.warns(MoeExtWarning, match=f"{first.name} from step 1 on"):
+        assert_holds(tmp_path, [0, 1, 1], [0, 10, 11])
+    assert_holds(first, [0, 1, 1, 2, 3], range(5))
+    write(tmp_path, [1, 2], first=20)  # Killed in step 1, which is then run again.
+    with pytest.warns(MoeExtWarning, match="left out"):
+        assert_holds(tmp_path, [0, 1, 2], [0, 20, 21])
+
+
+def test_new_metrics_and_huge_counts_in_the_middle_of_a_step(tmp_path):
+    writer, shares = write(tmp_path, [0, 1]), np.zeros(2)
+    writer.write(1, COUNTS[0], {"new": 7, "n": 2}, shares, shares)
+    writer.write(1, np.full((2, 4), 2**31), {"n": 3}, shares, shares)
+    found = read_statistics(tmp_path)
+    assert (found.steps, found.counts[3].min()) == ((0, 1, 1, 1), 2**31)
+    assert found.metrics["n"].tolist() == [0, 1, 2, 3]
+    np.testing.assert_array_equal(found.metrics["new"], [np.nan, np.nan, 7, np.nan])
+
+
+@pytest.mark.parametrize("finished", [0, 2])
+def test_a_full_disk_warns_and_costs_only_those_steps(tmp_path, finished):
+    resource = pytest.importorskip("resource")
+    writer = write(tmp_path, range(finished))
+    used = sum(path.stat().st_size for path in tmp_path.iterdir())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (used + 30, limits[1]))
+    try:
+        with pytest.warns(MoeExtWarning, match=f"{os.strerror(errno.EFBIG)}.*Training goes on"):
+            write(tmp_path, [2, 3], writer)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    write(tmp_path, [4, 5], writer, first=4)
+    assert_holds(tmp_path, [*range(finished), 4, 5], [*range(finished), 4, 5])
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_deleted_folder_starts_again(tmp_path):
+    writer = write(tmp_path / "log", [0])
+    shutil.rmtree(tmp_path / "log")
+    write(tmp_path / "log", [1], writer, first=1)
+    assert_holds(tmp_path / "log", [1], [1])
+
+
+def test_reading_while_it_is_written(tmp_path):
+    writer = write(tmp_path, [0])
+    thread = threading.Thread(target=write, args=(tmp_path, range(1, 40), writer, 1))
+    thread.start()
+    count = 0
+    while count < 40:
+        found = read_statistics(tmp_path)
+        assert len(found.steps) >= count
+        count = len(found.steps)
+        assert found.counts.tolist() == COUNTS[:count].tolist()
+    thread.join()
+
+
+def test_a_flipped_bit_costs_its_record(tmp_path):
+    write(tmp_path, range(9))
+    [path] = tmp_path.iterdir()
+    whole = path.read_bytes()
+    start = whole.index(b"\n") + 1
+    size = (len(whole) - start) // 9
+    for at in range(start + 4 * size, start + 5 * size):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
+        with pytest.warns(MoeExtWarning, match="left out 1 damaged record"):
+            assert_holds(tmp_path, [2, 3, 5], [2, 3, 5], steps=range(2, 6))
+
+
+def moved():
+    return sum(map(int, Path("/proc/self/io").read_text().split()[1:4:2]))
+
+
+@needs_counters
+def test_size_and_cost_at_58_layers_of_256_experts(tmp_path):
+    sizes = dict(layers=range(3, 61), num_model_layers=61, num_experts=256, topk=8, ep_size=32)
+    writer, costs = LogWriter(tmp_path, **sizes), []
+    counts, metrics = np.full((58, 256), 10**8), {f"moe/{n}": 1.0 for n in range(50)}
+    for step in range(400):
+        before = moved()
+        writer.write(step, counts, metrics, np.ones(58), np.ones(58))
+        costs.append(moved() - before)
+    assert max(costs) < 100_000
+    read_statistics(tmp_path, steps=range(1))  # Imports read files too.
+    before = moved()
+    assert read_statistics(tmp_path, steps=range(300, 303)).steps == (300, 301, 302)
+    assert moved() - before < 45 * costs[-1]  # Four bisections, of nine records each.
+
+
+def edit(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit(f, b'"version": 1', b'"version": 2'), "version is 2.*Upgrade"),
+        (lambda f: edit(f, b"[1, 3]", b"[3, 1]"), "first line is damaged"),
+        (lambda f: edit(f, b'"launch"', b'"lunch"'), "first line is damaged"),
+        (lambda f: edit(f, b"}\n", b"}\r\n"), "not as text"),
+        (lambda f: f.write_bytes(gzip.compress(f.read_bytes())), "uncompressed"),
+        (lambda f: shutil.copy(f, f.with_stem(f"{f.stem} copy")), "copy.moelog.*move it away"),
+        (lambda f: f.rename(f"{f}.gz"), "own name back"),
+        (lambda f: os.truncate(f, 40), "no step yet"),
+        (lambda f: write(f.parent, [5], layers=[0, 3]), "different models"),
+        (lambda f: (f.parent / "meta_info.json").touch(), "both a run log and rank files"),
+    ],
+)
+def test_bad_logs(tmp_path, damage, message):
+    write(tmp_path, [0, 1])
+    damage(*tmp_path.iterdir())
+    result = run("stats", tmp_path)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert re.search(message, result.stderr) and str(tmp_path) in result.stderr
+
+
+def test_more_steps_than_fit_in_memory(tmp_path, monkeypatch):
+    write(tmp_path, range(9))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=200))
+    assert "with --steps" in run("plan", tmp_path, "--ranks", 2).stderr
+    assert run("plan", tmp_path, "--ranks", 2, "--steps", "0-3").exit_code == 0
+
+
+def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, capsys):
+    write(tmp_path, range(3))
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    for terminal in False, True:
+        monkeypatch.setattr(sys.stderr, "isatty", lambda terminal=terminal: terminal)
+        assert_holds(tmp_path, range(3), range(3))
+        out, err = capsys.readouterr()
+        assert (out, "Reading steps" in err, bool(err)) == ("", terminal, terminal)
+
+
+def test_the_commands_read_a_log(tmp_path):
+    found = result_of("stats", DATA / "run_log_v1", "--steps", "1-3")
+    assert (found["steps"], found["imbalance"]) == ([1, 1, 2], pytest.approx((1.4 + 1.6) / 2))
+    assert found["replay"]["verdict"] == "no alarm"
+    assert found["replay"]["agreement_by_layer"] == [63 / 64, 60 / 64]
+    printed = " ".join(run("stats", DATA / "run_log_v1").stdout.split())
+    assert "5 updates in 4 steps from 0 to 3" in printed
+    assert "lowest in layer 3 at step 3, with 90.6%" in printed
+    assert "from 1.500 to 1.125" in printed and "25.0% of the experts' time (modelled" in printed
+    plan = "plan", DATA / "run_log_v1", "--ranks", 2, "-o", tmp_path / "p.json"
+    assert result_of(*plan)["imbalance_after"] == 1
+    assert len(json.loads((tmp_path / "p.json").read_text())["physical_to_logical_map"]) == 4
+
+
+def report_of(folder, kinds):
+    """A step is sound, has an alarm, had the alarms off, or replayed nothing."""
+    writer = LogWriter(folder, **SIZES)
+    for step, kind in enumerate(kinds):
+        agreement = np.array({"alarm": [0.97, 0.11], "none": [np.nan] * 2}.get(kind, [0.97, 0.95]))
+        metrics = {
+            "moe/agreement": 1 if kind == "none" else agreement.mean(),
+            "moe/replayed_fraction": kind != "none",
+            "moe/fallback_fraction": kind == "none",
+            "moe/rank_imbalance_unbalanced": 1.5,
+            "alarm": {"alarm": 1, "off": np.nan}.get(kind, 0),
+        }
+        writer.write(step, COUNTS[0], metrics, agreement, np.full(2, kind == "none"))
+    found = result_of("stats", folder, "--report", folder / "r.html", "--expert-mb", 9, "--topk", 2)
+    return found["replay"], (folder / "r.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kinds", "verdict", "text"),
+    [
+        (["sound"], "no alarm", "Healthy"),
+        (["none", "none"], "no replay", "No replay"),
+        (["none", "sound"], "gaps", "Nothing was replayed in 1 of 2 steps, first in step 0"),
+        (["off", "off"], "alarms off", "Not judged"),
+        (["sound", "off", "alarm"], "alarms", "alarm fired in 1 of 3 steps, first in step 2"),
+    ],
+)
+def test_the_report_says_whether_replay_is_healthy(tmp_path, kinds, verdict, text):
+    replay, page = report_of(tmp_path, kinds)
+    assert replay["verdict"] == verdict and text in replay["text"] and replay["text"] in page
+    assert ("Healthy" in page, "Agreement" in page) == (kinds == ["sound"], kinds[-1] != "none")
+    assert (replay["agreement"] or 0) < 0.97 and not re.search(r"\bnan\b", page)
+    assert re.findall("<h2>(.*)</h2>", page) == [
+        "Is replay healthy?",
+        "How uneven is the load?",
+        "What does balancing save?",
+    ]
+    assert "Expert time saved" in page.partition("(modelled, not measured)</h3>")[2]
+
+
+def test_one_bad_step_shows_among_10000(tmp_path):
+    _, page = report_of(tmp_path, ["sound"] * 6203 + ["alarm"] + ["sound"] * 3796)
+    assert re.findall('"b8"><title>(.*?)<', page) == ["Layer 3, steps 6200 to 6299: 11.0%"]
+    assert len(page) < 100_000 and not re.search(r"<script|src=|href=|url\(", page)
