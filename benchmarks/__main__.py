@@ -25,6 +25,7 @@ SECTIONS = {
     "links": "links:run",
     "placement": "placement:run",
     "reading": "reading:run",
+    "run-log": "run_log:run",
 }
 
 
