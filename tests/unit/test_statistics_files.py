@@ -8,8 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -63,7 +65,7 @@ def fail_on_call(monkeypatch, number, error):
 
     def failing(real):
         def call(*args, **kwargs):
-            if next(calls) == number:
+            if threading.current_thread() is threading.main_thread() and next(calls) == number:
                 failed.append(real)
                 raise error
             return real(*args, **kwargs)
@@ -127,6 +129,35 @@ def test_no_step_copies_a_whole_file(tmp_path, monkeypatch, links):
         writer._background.submit(int).result()  # The model's share of a step.
     assert max(costs) < 3 * np.median(costs)
     assert read_statistics(tmp_path).counts[:, 1, -1].tolist() == list(range(0, 300, 2))
+
+
+@pytest.mark.parametrize("lag", [1, 2, 3, 99])
+def test_a_slow_copy_catches_up(tmp_path, monkeypatch, lag):
+    """Each copy runs `lag` steps after it was asked for, or as soon as a write waits for it."""
+    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 8)
+    writer, copies = StatisticsWriter(tmp_path, **SIZES), []
+
+    def submit(work, *args):
+        copies.append(due := step + lag)
+        return SimpleNamespace(done=lambda: step >= due, result=lambda: work(*args))
+
+    writer._background = SimpleNamespace(submit=submit)
+    for step in range(100):
+        write(tmp_path, [step], writer)
+    assert_holds(tmp_path, range(100))
+    assert len(copies) <= 2 * 8  # For each rank: the first spare, and two for each growth.
+
+
+def test_failing_copies_cost_no_step(tmp_path, monkeypatch):
+    def fsync(_):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 2)
+    write(tmp_path, range(20)).close()
+    assert_holds(tmp_path, range(20))
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_a_range_leaves_the_other_tensors_unread(tmp_path):
