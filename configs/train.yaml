@@ -9,4 +9,5 @@ parallel: {ep: 2, packed: true}
 plugin:
   spare_experts_per_rank: 1
   balance_for: tokens  # the demo model is too small for a replica to save time
+  run_log_path: moe_log
   statistics_path: expert_statistic

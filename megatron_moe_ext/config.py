@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
-from megatron_moe_ext.errors import naming
+from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
 
@@ -37,6 +37,7 @@ class Config:
     far_link_mb_s: Size | None = None
     expert_gflops: Size | None = None
     ranks_per_node: Size | None = None
+    run_log_path: Path | None = None
     statistics_path: Path | None = None
     statistics_steps: str | None = None
     first_step: Count = 0
@@ -70,9 +71,14 @@ def resolve_config(source: object) -> Config | None:
         source = os.environ.get("MOE_EXT_CONFIG") or None
     config = Config() if source is None else load_settings(Config, source)
     steps = config.statistics_steps or os.environ.get("EXPERT_STATISTIC_ITER_RANGE")
-    if not steps:
-        return None if source is None else config
-    with naming("EXPERT_STATISTIC_ITER_RANGE"):
-        parse_step_range(steps)
-    path = config.statistics_path or os.environ.get("EXPERT_STATISTIC_PATH") or "expert_statistic"
-    return dataclasses.replace(config, statistics_steps=steps, statistics_path=Path(path))
+    if steps:
+        with naming("EXPERT_STATISTIC_ITER_RANGE"):
+            parse_step_range(steps)
+        path = config.statistics_path or os.getenv("EXPERT_STATISTIC_PATH") or "expert_statistic"
+        config = dataclasses.replace(config, statistics_steps=steps, statistics_path=Path(path))
+    log, files = config.run_log_path, config.statistics_path
+    if log and files and os.path.realpath(log) == os.path.realpath(files):
+        raise MoeExtError(
+            f"run_log_path is {log}, where the statistics files go. Give it its own folder."
+        )
+    return None if source is None and not steps else config

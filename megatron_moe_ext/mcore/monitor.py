@@ -1,11 +1,13 @@
-"""What happens with a finished step: alarms, statistics files and the engine's placement."""
+"""What happens with a finished step: alarms, its records on disk and the engine's placement."""
 
 import dataclasses
 import itertools
 import logging
+import math
 import warnings
 import weakref
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -16,6 +18,7 @@ from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.placement.deferred import DeferredManager, Plans
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
+from megatron_moe_ext.stats.log import ALARM, LogWriter
 
 _log = logging.getLogger("megatron_moe_ext")
 # Who writes to each path, so that a second model never shares the first one's files.
@@ -29,8 +32,12 @@ class Monitor:
         steps = config.statistics_steps
         self._window = None if steps is None else parse_step_range(steps)
         self._warned: set[str] = set()
+        self._alarmed = False  # since the last logged step, so that scoring passes count too
+        self._run_log: LogWriter | None = None
         self._writer: StatisticsWriter | None = None
         self._folder: Path | None = None
+        self._last_written = -1
+        self._numbers_repeat = False
         self.manager: DeferredManager | None = None
 
     def start(self) -> None:
@@ -38,6 +45,9 @@ class Monitor:
         self._folder = self._claim(self._config.statistics_path, "{0.name}/model{1}")
         if self._folder is not None:
             require_writable(self._folder)
+        if (folder := self._claim(self._config.run_log_path, "{0.name}/model{1}")) is not None:
+            require_writable(folder)
+            self._run_log = LogWriter(folder, **self._sizes())
         self.manager = self._new_manager()
 
     def _claim(self, wanted: Path | None, fallback: str) -> Path | None:
@@ -63,15 +73,21 @@ class Monitor:
         return self._config.statistics_path is not None and in_window
 
     def observe(self, totals: Totals, report: StepReport, rerun: bool) -> None:
-        metrics = report.metrics()
-        if totals.sums["replays"]:
-            self._check(report, metrics)
-        if rerun or not totals.sums["trainings"]:
+        metrics, trained = report.metrics(), totals.sums["trainings"] and not rerun
+        try:
+            if totals.sums["replays"]:
+                self._check(report, metrics)
+        finally:  # The log keeps the step at which `strict` stopped the run.
+            if trained:
+                self._write_log(report, metrics)
+        if not trained:
             return
         if self._topology.is_first_rank:
             _log.info("step %d: %s", self.step_number, metrics)
             if self.writes_statistics:
                 self._write(totals)
+            else:
+                self._close_writer()
         if self.manager is not None:
             counts = report.expert_counts.numpy()
             self.manager.feed(counts, self._topology.is_first_rank, self._broadcast)
@@ -82,27 +98,48 @@ class Monitor:
             self.manager.wait()
         for path in [path for path, writer in _writers.items() if writer is self]:
             del _writers[path]
-        if self._writer is not None:
+        self._close_writer()
+        self._writer = None
+
+    def _close_writer(self) -> None:
+        if self._writer is not None and self._last_written >= 0:
             self._writer.close()
-            self._writer = None
+            self._last_written = -1
+
+    def _sizes(self) -> dict[str, Any]:
+        shape = self._topology.engine_shape
+        return {
+            "layers": shape.moe_layers,
+            "num_model_layers": shape.num_layers,
+            "num_experts": shape.num_experts,
+            "topk": shape.topk,
+            "ep_size": self._topology.groups.ep.size(),
+        }
+
+    def _write_log(self, report: StepReport, metrics: dict[str, float]) -> None:
+        alarm = 1 if self._alarmed else 0 if self._config.min_agreement else math.nan
+        self._alarmed = False
+        if self._run_log is not None:
+            self._run_log.write(
+                self.step_number,
+                report.expert_counts.numpy(),
+                {**metrics, ALARM: alarm},
+                report.layer_agreement,
+                report.layer_missing,
+            )
 
     def _write(self, totals: Totals) -> None:
-        shape = self._topology.engine_shape
         assert self._folder is not None
         try:
-            self._writer = self._writer or StatisticsWriter(
-                self._folder,
-                layers=shape.moe_layers,
-                num_model_layers=shape.num_layers,
-                num_experts=shape.num_experts,
-                topk=shape.topk,
-                ep_size=self._topology.groups.ep.size(),
-            )
+            self._writer = self._writer or StatisticsWriter(self._folder, **self._sizes())
         except MoeExtError as error:  # the folder was writable at start-up
             warnings.warn(f"Statistics are not being saved. {error}", MoeExtWarning, stacklevel=2)
             return
         self._writer.write(self.step_number, totals.counts.numpy())
-        if self._window is not None and self.step_number == self._window[-1]:
+        # A write after closing copies the files, so wait if this number may come again.
+        self._numbers_repeat |= self.step_number == self._last_written
+        self._last_written = self.step_number
+        if self._window and self.step_number == self._window[-1] and not self._numbers_repeat:
             self._writer.close()
 
     def _new_manager(self) -> DeferredManager | None:
@@ -146,6 +183,7 @@ class Monitor:
             )
 
     def _alarm(self, cause: str, message: str) -> None:
+        self._alarmed = True
         if self._config.strict:
             raise MoeExtError(message)
         if cause not in self._warned:

@@ -8,9 +8,8 @@ from typing import Literal
 
 import numpy as np
 
+from megatron_moe_ext.stats.log import ALARM
 from megatron_moe_ext.stats.statistics import Statistics
-
-ALARM = "alarm"  # The log's own metric: 1 if the step raised one, and NaN if they were off.
 
 
 def metric(statistics: Statistics, name: str) -> np.ndarray:

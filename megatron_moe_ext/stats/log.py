@@ -23,6 +23,7 @@ from megatron_moe_ext.errors import MoeExtWarning
 
 LOG_VERSION = 1
 FORMAT, SUFFIX = "megatron-moe-ext log", ".moelog"
+ALARM = "alarm"  # A metric of the log alone: 1 if one was raised, and NaN if they were off.
 FILE_NAME = re.compile(r"([0-9]{6})-[0-9a-f]{8}\.moelog")
 
 

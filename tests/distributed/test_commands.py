@@ -88,6 +88,10 @@ def test_the_example_config_trains_and_leaves_statistics(tmp_path):
         assert {"step", "loss", "clip_fraction", "grad_norm"} <= step.keys()
         assert {f"moe/{name}" for name in METRICS} <= step.keys()
     counts = ext.read_statistics(tmp_path / "expert_statistic").counts
+    log = ext.read_statistics(tmp_path / "moe_log")
+    assert log.counts.tolist() == counts.tolist() and not log.metrics.pop("alarm").any()
+    for name, values in log.metrics.items():
+        assert values.tolist() == [step[name] for step in json.loads(out)["steps"]]
     tokens = sum(len(rollout.token_ids) for rollout in ext.read_rollouts(ROLLOUTS))
     assert counts.sum(axis=2).tolist() == [[tokens * 4] * 3] * 4
 

@@ -124,11 +124,52 @@ def test_the_step_number_can_be_set_on_resume(tmp_path):
     np.testing.assert_array_equal(counts, oracle.reference(Setup()).counts)
 
 
-def test_an_unwritable_folder_stops_every_rank_at_attach(tmp_path):
+def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
+    setup, log = Setup(pp=2, ep=2), tmp_path / "log"
+
+    def launch(numbers, **config):
+        ext.apply_patches({"run_log_path": log, **config})
+        model = models.with_ddp(models.build(setup), setup)
+        moe, reports = ext.attach(model), []
+        batches = training.micro_batches(training.samples(setup), setup)
+        for number, routing in numbers:
+            moe.step_number = number
+            training.forward_backward(model, batches, forward_only=True)
+            training.forward_backward(model, batches, routing and routing(moe))
+            reports.append(moe.last_report)
+        return reports
+
+    def rank():
+        # The oracle's routes are not the router's, so replaying them raises an alarm.
+        with pytest.raises(ext.MoeExtError, match="disagree"):
+            launch([(0, None), (1, None), (2, training.replaying)], strict=True)
+        ext.remove_patches()
+        steps = [(number, training.replaying) for number in (1, 1, 2, 2, 3)]
+        window = dict(statistics_path=tmp_path, statistics_steps="1-3")
+        last = launch(steps, min_agreement=0, **window)[-1]
+        return last.metrics(), last.layer_agreement
+
+    metrics, by_layer = ranks.run(4, rank)[-1]
+    stopped = ext.read_statistics(min(log.iterdir()))
+    assert stopped.metrics["alarm"].tolist() == [0, 0, 1]
+    assert stopped.metrics["moe/replayed_fraction"][:2].tolist() == [0, 0]
+    with pytest.warns(ext.MoeExtWarning, match="from step 1 on"):
+        found = ext.read_statistics(log)
+    assert (found.steps, found.layers, found.ep_size) == ((0, 1, 1, 2, 2, 3), (1, 2, 3), 2)
+    np.testing.assert_array_equal(found.counts[-1], oracle.reference(setup).counts)
+    np.testing.assert_allclose(found.layer_agreement[[0, -1]], [[np.nan] * 3, by_layer], 1e-6)
+    assert np.isnan(found.metrics.pop("alarm")[1:]).all()
+    assert {name: values[-1] for name, values in found.metrics.items()} == metrics
+    np.testing.assert_array_equal(ext.read_statistics(tmp_path).counts, found.counts[1:5])
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("key", ["statistics_path", "run_log_path"])
+def test_an_unwritable_folder_stops_every_rank_at_attach(tmp_path, key):
     (tmp_path / "file").touch()
 
     def rank():
-        ext.apply_patches({"statistics_path": tmp_path / "file" / "below"})
+        ext.apply_patches({key: tmp_path / "file" / "below"})
         with pytest.raises(ext.MoeExtError, match="Cannot write to the folder"):
             ext.attach(models.build(Setup(pp=2)))
 

@@ -267,6 +267,15 @@ def test_stats_json():
     assert_keys(result["layers"][0], "hottest_expert hottest_over_mean")
 
 
+def test_the_run_log():
+    assert ext.Config(run_log_path="log").run_log_path.name == "log"
+    statistics = ext.read_statistics(data.DATA / "run_log_v1")
+    assert_keys(dir(statistics), "metrics layer_agreement layer_missing")
+    replay = run_json("stats", data.DATA / "run_log_v1")["replay"]
+    assert_keys(replay, "verdict text replayed_steps alarm_steps agreement missing")
+    assert_keys(replay, "agreement_by_layer missing_by_layer")
+
+
 def test_plan_json():
     result = run_json("plan", STATISTICS, "--ranks", 2)
     assert_keys(result, "layers num_experts num_ranks num_slots slots_moved moved_fraction")

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from megatron_moe_ext import MoeExtError, MoeExtWarning, read_statistics
+from megatron_moe_ext.config import resolve_config
 from megatron_moe_ext.stats import progress
 from megatron_moe_ext.stats.log import LogWriter
 from tests.support.data import DATA
@@ -212,6 +213,17 @@ def test_bad_logs(tmp_path, damage, message):
     result = run("stats", tmp_path)
     assert (result.exit_code, result.stdout) == (2, "")
     assert re.search(message, result.stderr) and str(tmp_path) in result.stderr
+
+
+def test_the_log_needs_its_own_folder(monkeypatch):
+    monkeypatch.setenv("EXPERT_STATISTIC_ITER_RANGE", "0-5")
+    for config in (
+        {"statistics_path": "a/../log", "run_log_path": "log"},
+        {"run_log_path": "expert_statistic"},
+    ):
+        with pytest.raises(MoeExtError, match="its own folder"):
+            resolve_config(config)
+        assert resolve_config({**config, "run_log_path": "expert_statistic/log"}).statistics_steps
 
 
 def test_more_steps_than_fit_in_memory(tmp_path, monkeypatch):
