@@ -44,12 +44,14 @@ class Bins:
 
 
 def line_chart(name: str, bins: Bins, lines: Sequence[Line], floor: float, unit: str = "") -> str:
-    """The axis starts at `floor`, or for a share that stays high, near the lowest value."""
+    """The axis covers `floor` and all values. With the unit %, they are given as shares."""
     scale = 100 if unit == "%" else 1
     lines = [line._replace(values=bins(line.values) * scale) for line in lines]
     lines = [line for line in lines if np.isfinite(line.values).any()]
     if not lines:
         return ""
+    *others, top = lines  # A line that the last one hides is left out of the legend too.
+    lines = [line for line in others if not np.array_equal(line.values, top.values, True)] + [top]
     low = min(floor * scale, *(np.nanmin(line.values) for line in lines))
     high = max(floor * scale, *(np.nanmax(line.values) for line in lines))
     tick = _round(max(high - low, 0.04 * scale) / 5)
