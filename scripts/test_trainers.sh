@@ -59,7 +59,7 @@ for trainer in "$@"; do
             package="verl==0.9.1"
             # verl and ms-swift import a module that megatron-core 0.20 removed.
             imports=("megatron-core<0.20" "transformers>=5.5.3,!=5.6.0,<5.11" "tensordict==0.10.0"
-                codetiming datasets hydra-core peft pillow ray)
+                codetiming datasets fastapi hydra-core peft pillow ray uvicorn)
             ;;
         swift)
             package="ms-swift==4.6.0 mcore-bridge==1.6.5"

@@ -87,7 +87,8 @@ def cover(name: str, commit: str) -> Trainer:
         from megatron.training import get_args
 
         if policy := find(get_args(), model):
-            policy.moe.step_number = rollout_id * len(num_microbatches)
+            # The trainer's number falls when a rollout has fewer steps, as if it had resumed.
+            policy.moe.step_number = max(policy.moe.step_number, rollout_id * len(num_microbatches))
         return stock()
 
     @trainer.around(f"{module}:train_one_step")
