@@ -102,6 +102,9 @@ def redirect() -> None:
     logging.getLogger(random.__name__).addFilter(lambda log: "CPU RNG state" not in str(log.msg))
     rotary_pos_embedding.torch = _TorchWithoutCuda("torch")
 
+    # `with torch.device(...)` caches the factories that it acts on, and must get torch's own.
+    with torch.device("meta"):
+        torch.empty(0)
     overrides = Overrides()
     for name in _FACTORIES:
         overrides.wrap(torch, name, _make_here)

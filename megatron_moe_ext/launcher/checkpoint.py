@@ -1,44 +1,16 @@
 """A Hugging Face MoE checkpoint, read in Megatron's terms. Needs neither Megatron nor a rank."""
 
 import json
+import math
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_json
+from megatron_moe_ext.launcher.families import FAMILIES, OTHER_MODELS
+from megatron_moe_ext.launcher.tensors import DTYPES, list_tensors
 from megatron_moe_ext.routes.model_shape import as_shape
-
-
-@dataclass(frozen=True)
-class Family:
-    """Where a model type keeps its MoE weights, below `model.layers.N`."""
-
-    router: str = "mlp.gate"
-    expert: str = "mlp.experts.{}"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    shared: str = ""
-    # All experts in one tensor per projection, with gate stacked on up.
-    stacked: tuple[str, str] | None = None
-    normalizes: bool = False  # the default of norm_topk_prob
-
-
-FAMILIES = {
-    "qwen3_moe": Family(),
-    "qwen2_moe": Family(shared="mlp.shared_expert"),
-    "glm4_moe": Family(shared="mlp.shared_experts", normalizes=True),
-    "mixtral": Family(
-        "block_sparse_moe.gate", "block_sparse_moe.experts.{}", ("w1", "w3", "w2"), normalizes=True
-    ),
-    "granitemoe": Family(
-        "block_sparse_moe.router.layer",
-        stacked=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
-        normalizes=True,
-    ),
-}
 
 
 class _Config(dict[str, Any]):
@@ -46,13 +18,19 @@ class _Config(dict[str, Any]):
         raise MoeExtError(f"config.json has no {key}. Pass the model's complete config.")
 
 
+def _without_nulls(values: dict[str, Any]) -> _Config:
+    return _Config((key, value) for key, value in values.items() if value is not None)
+
+
 class Checkpoint:
     """Opening one checks its config and lists its tensors.
 
     Attributes:
-        files: The file of each tensor.
-        transformer: Arguments for `TransformerConfig`.
+        tensors: Where each tensor is stored.
+        needed: The names of those that play a part in the log-probs.
+        transformer: Arguments for `TransformerConfig`, or for `MLATransformerConfig`.
         gpt: Arguments for `GPTModel`.
+        yarn: Arguments for `YarnRotaryEmbedding`, or none for plain RoPE.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -62,35 +40,21 @@ class Checkpoint:
         kind = config.get("model_type") if isinstance(config, dict) else None
         if not isinstance(kind, str) or kind not in FAMILIES:
             raise MoeExtError(
-                f"{folder}: model_type {kind!r} is not supported. Use {', '.join(FAMILIES)}."
+                f"{folder}: model_type {kind!r:.60} is not supported by the launcher, which loads "
+                f"{', '.join(FAMILIES)}. {OTHER_MODELS}"
             )
-        self.config = _Config((key, value) for key, value in config.items() if value is not None)
         self.family, self.shape = FAMILIES[kind], as_shape(folder)
-        self.files = self._list_tensors()
+        self.config = _Config({**self.family.defaults, **_without_nulls(config)})
+        self.tensors = list_tensors(folder)
+        self.needed = {name for name in self.tensors if not self._is_extra(name)}
         try:
+            self._require_unquantized()
             self._require_supported()
+            self.yarn = self._yarn() if self._rope_type == "yarn" else {}
             self.transformer = self._attention() | self._experts()
             self.gpt = self._embeddings()
-        except (MoeExtError, TypeError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise MoeExtError(f"{folder}: {error}") from None
-
-    def _list_tensors(self) -> dict[str, Path]:
-        paths = [self.folder / "model.safetensors"]
-        if (index := self.folder / "model.safetensors.index.json").exists():
-            content = read_json(index)
-            if not isinstance(content, dict) or not isinstance(content.get("weight_map"), dict):
-                raise MoeExtError(f"{index} has no weight_map. Download the model again.")
-            paths = sorted({self.folder / str(name) for name in content["weight_map"].values()})
-        files = {}
-        for path in paths:
-            try:
-                with safe_open(path, "np") as tensors:
-                    files.update(dict.fromkeys(tensors.keys(), path))
-            except (OSError, SafetensorError) as error:
-                raise MoeExtError(
-                    f"Cannot read {path} ({error}). Pass a complete safetensors checkpoint."
-                ) from None
-        return {name: path for name, path in files.items() if not self._is_extra(name)}
 
     def _is_extra(self, name: str) -> bool:
         """Draft (MTP) layers and cached RoPE tables play no part in the log-probs."""
@@ -99,45 +63,114 @@ class Checkpoint:
 
     @property
     def _rope(self) -> _Config:
-        nested = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
-        return _Config(self.config | nested)
+        """With the precedence that transformers gives to each place."""
+        nested = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
+        return _Config(self.config | _without_nulls(nested))
+
+    @property
+    def _rope_type(self) -> Any:
+        return self._rope.get("rope_type", self._rope.get("type", "default"))
+
+    def _require_unquantized(self) -> None:
+        packed = any(self.tensors[name].dtype not in DTYPES for name in self.needed)
+        if packed or "quantization_config" in self.config:
+            raise MoeExtError(
+                "the launcher cannot reproduce quantized weights. Pass a bf16 copy. For block FP8, "
+                "load the model in transformers with "
+                "quantization_config=FineGrainedFP8Config(dequantize=True), and save it with "
+                "save_pretrained."
+            )
 
     def _require_supported(self) -> None:
-        config, glm = self.config, self.config["model_type"] == "glm4_moe"
-        rope_type = self._rope.get("rope_type", self._rope.get("type", "default"))
-        windowed = config.get("use_sliding_window", config["model_type"] == "mixtral")
+        config, rope, topk = self.config, self._rope, self.shape.topk
         groups, picked = config.get("n_group", 1), config.get("topk_group", 1)
-        for setting, value, unsupported in [
-            ("hidden_act", config["hidden_act"], config["hidden_act"] != "silu"),
-            ("rope_type", rope_type, rope_type != "default"),
-            (
-                "sliding_window",
-                config.get("sliding_window"),
-                windowed and "sliding_window" in config,
-            ),
-            ("quantization_config", "...", "quantization_config" in config),
-            # Megatron always normalizes sigmoid scores, and ranks groups by topk / topk_group.
-            ("norm_topk_prob", False, glm and not config.get("norm_topk_prob", True)),
-            ("topk_group", picked, picked < groups and self.shape.topk // picked != 2),
-        ]:
+        sigmoid, latent = self.family.sigmoid, self.family.latent
+        normalized, yarn = config.get("norm_topk_prob", False), self._rope_type == "yarn"
+        values = rope | {
+            "rope_type": self._rope_type,
+            "num_experts_per_tok": topk,
+            "topk_group": picked,
+        }
+        for setting, unsupported in {
+            "hidden_act": config["hidden_act"] != "silu",
+            "rope_type": self._rope_type not in ("default", "yarn"),
+            "sliding_window": config.get("use_sliding_window") and "sliding_window" in config,
+            # Megatron normalizes sigmoid scores unless there is only one, never normalizes a
+            # single score, and ranks groups by their best topk / topk_group.
+            "norm_topk_prob": sigmoid and not normalized,
+            "num_experts_per_tok": topk == 1 and normalized,
+            "topk_group": picked < groups and topk // picked != 2,
+            "scoring_func": sigmoid and config.get("scoring_func", "sigmoid") != "sigmoid",
+            "topk_method": sigmoid and config.get("topk_method", "noaux_tc") != "noaux_tc",
+            # Megatron's latent attention has no setting for these.
+            "rope_interleave": latent and not config.get("rope_interleave", True),
+            "truncate": latent and yarn and not rope.get("truncate", True),
+            "partial_rotary_factor": latent and rope.get("partial_rotary_factor", 1) != 1,
+        }.items():
             if unsupported:
+                value = json.dumps(values[setting])
                 raise MoeExtError(
-                    f"the launcher cannot reproduce {setting}={json.dumps(value)}. Build this "
-                    "model in your own Megatron launcher, and attach the plugin there."
+                    f"the launcher cannot reproduce {setting}={value:.60}. {OTHER_MODELS}"
                 )
+
+    def _yarn(self) -> dict[str, Any]:
+        """Megatron scales cos and sin by `gain(mscale) / gain(mscale_all_dim)`, and latent
+        attention's scores by `gain(mscale_all_dim) ** 2`."""
+        config, rope, key = self.config, self._rope, "original_max_position_embeddings"
+        original = config.get(key) or rope.get(key) or config["max_position_embeddings"]
+        factor = rope.get("factor") or config["max_position_embeddings"] / original
+        slope = 0.1 * math.log(max(factor, 1))
+
+        def gain(mscale: float) -> float:
+            return float(1 + slope * mscale)
+
+        mscale, all_dim = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
+        implied = gain(mscale) / gain(all_dim) if mscale and all_dim else gain(1)
+        rotary_gain = rope.get("attention_factor", implied)
+        if not slope and (factor < 1 or rotary_gain != 1):
+            raise MoeExtError(
+                f"the launcher cannot reproduce YaRN with factor={factor}. {OTHER_MODELS}"
+            )
+        return {
+            "scaling_factor": factor,
+            key: original,
+            "beta_fast": rope.get("beta_fast") or 32,
+            "beta_slow": rope.get("beta_slow") or 1,
+            "mscale": (rotary_gain * gain(all_dim) - 1) / slope if slope else 1.0,
+            "mscale_all_dim": all_dim,
+            "correction_range_round_to_int": rope.get("truncate", True),
+        }
 
     def _attention(self) -> dict[str, Any]:
         config, heads = self.config, self.config["num_attention_heads"]
-        return {
+        settings = {
             "num_layers": self.shape.num_layers,
             "hidden_size": config["hidden_size"],
             "num_attention_heads": heads,
-            "num_query_groups": config.get("num_key_value_heads", heads),
-            "kv_channels": config.get("head_dim", config["hidden_size"] // heads),
-            "softmax_scale": config.get("attention_multiplier"),
             "layernorm_epsilon": config["rms_norm_eps"],
-            "qk_layernorm": "model.layers.0.self_attn.q_norm.weight" in self.files,
-            "add_qkv_bias": "model.layers.0.self_attn.q_proj.bias" in self.files,
+        }
+        if not self.family.latent:
+            return settings | {
+                "num_query_groups": config.get("num_key_value_heads", heads),
+                "kv_channels": config.get("head_dim", config["hidden_size"] // heads),
+                "softmax_scale": config.get("attention_multiplier"),
+                "qk_layernorm": "model.layers.0.self_attn.q_norm.weight" in self.tensors,
+                "add_qkv_bias": "model.layers.0.self_attn.q_proj.bias" in self.tensors,
+            }
+        yarn = dict(self.yarn)
+        yarn.pop("correction_range_round_to_int", None)
+        return settings | {
+            "num_query_groups": heads,
+            "kv_channels": config["v_head_dim"],
+            "q_lora_rank": config.get("q_lora_rank"),
+            "kv_lora_rank": config["kv_lora_rank"],
+            "qk_head_dim": config["qk_nope_head_dim"],
+            "qk_pos_emb_head_dim": config["qk_rope_head_dim"],
+            "v_head_dim": config["v_head_dim"],
+            "rope_type": "yarn" if yarn else "rope",
+            "rotary_base": self._rope["rope_theta"],
+            "rotary_scaling_factor": yarn.pop("scaling_factor", 1.0),
+            **yarn,
         }
 
     def _experts(self) -> dict[str, Any]:
@@ -149,12 +182,12 @@ class Checkpoint:
             "num_moe_experts": shape.num_experts,
             "moe_router_topk": shape.topk,
             "moe_layer_freq": [int(n in shape.moe_layers) for n in range(shape.num_layers)],
-            "moe_router_pre_softmax": not config.get("norm_topk_prob", self.family.normalizes),
+            "moe_router_pre_softmax": not config.get("norm_topk_prob", False),
         }
         if config["model_type"] == "qwen2_moe":
             shared = config["shared_expert_intermediate_size"]
             settings.update(moe_shared_expert_intermediate_size=shared, moe_shared_expert_gate=True)
-        if config["model_type"] == "glm4_moe":
+        if self.family.sigmoid:
             settings.update(
                 moe_shared_expert_intermediate_size=width * config["n_shared_experts"] or None,
                 moe_router_score_function="sigmoid",
@@ -169,14 +202,11 @@ class Checkpoint:
 
     def _embeddings(self) -> dict[str, Any]:
         config = self.config
-        # Granite scales its two copies differently, so they cannot stay one parameter.
-        tied = config.get("tie_word_embeddings", False) and "logits_scaling" not in config
-        partial = 0.5 if config["model_type"] == "glm4_moe" else 1.0
         return {
             "vocab_size": config["vocab_size"],
             "max_sequence_length": config["max_position_embeddings"],
             "position_embedding_type": "rope",
             "rotary_base": self._rope["rope_theta"],
-            "rotary_percent": self._rope.get("partial_rotary_factor", partial),
-            "share_embeddings_and_output_weights": tied,
+            "rotary_percent": self._rope.get("partial_rotary_factor", 1.0),
+            "share_embeddings_and_output_weights": config.get("tie_word_embeddings", False),
         }

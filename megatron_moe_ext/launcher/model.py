@@ -11,13 +11,12 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.extensions.transformer_engine import HAVE_TE
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from megatron_moe_ext.cpu.layers import complete_local_layers
+from megatron_moe_ext.launcher.architecture import build_chunk
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.settings import Job, TrainJob
 from megatron_moe_ext.launcher.weights import load_weights
@@ -36,7 +35,7 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
 def _transformer_config(job: Job, checkpoint: Checkpoint, use_te: bool) -> Any:
     layout = job.parallel
     dtype = torch.bfloat16 if job.dtype == "bf16" else torch.float32
-    return TransformerConfig(
+    return (MLATransformerConfig if checkpoint.family.latent else TransformerConfig)(
         **checkpoint.transformer,
         **_RECOMPUTE[layout.recompute],
         tensor_model_parallel_size=layout.tp,
@@ -89,17 +88,9 @@ def build_model(job: Job, checkpoint: Checkpoint) -> list[Any]:
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     chunks = []
     for stage in range(layout.vpp) if layout.vpp > 1 else [None]:
-        spec = get_gpt_decoder_block_spec(config, use_te, normalization="RMSNorm", vp_stage=stage)
-        chunk = GPTModel(
-            config,
-            spec,
-            pre_process=mpu.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
-            post_process=mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-            vp_stage=stage,
-            **checkpoint.gpt,
-        ).to(torch.cuda.current_device())
+        chunk = build_chunk(config, checkpoint, stage).to(torch.cuda.current_device())
         chunks.append(Float16Module(config, chunk) if config.bf16 else chunk)
-    load_weights([getattr(chunk, "module", chunk) for chunk in chunks], checkpoint)
+    load_weights(chunks, checkpoint)
     return chunks
 
 

@@ -1,72 +1,183 @@
-"""Each model family that the launcher loads, against transformers."""
+"""Each model family that the launcher loads, against transformers, and its export."""
 
-import json
+import resource
+import shutil
+import signal
 
-from tests.support import jobs, ranks
+from tests.support import families, jobs, ranks
 
 # isort: split
-import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from safetensors.torch import load_file, save_file
 
-from megatron_moe_ext.launcher.settings import Job
+import megatron_moe_ext as ext
+from megatron_moe_ext.launcher.batches import Dataset
+from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.launcher.export import export_weights
+from megatron_moe_ext.launcher.model import build_model, build_optimizer
+from megatron_moe_ext.launcher.passes import forward_backward, score
+from megatron_moe_ext.launcher.settings import Job, TrainJob
 
-_COMMON = dict(
-    vocab_size=64,
-    hidden_size=32,
-    intermediate_size=24,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    num_experts_per_tok=2,
-    initializer_range=0.2,
-)
-_QWEN = dict(num_experts=8, moe_intermediate_size=16)
-_GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.2, residual_multiplier=0.4)
-FAMILIES = {
-    "mixtral": dict(num_local_experts=8),
-    "qwen2_moe": _QWEN | dict(shared_expert_intermediate_size=20, mlp_only_layers=[1]),
-    "qwen3_moe": _QWEN | dict(head_dim=16, norm_topk_prob=False, tie_word_embeddings=True),
-    "granitemoe": _GRANITE
-    | dict(num_local_experts=8, logits_scaling=2.0, tie_word_embeddings=True),
+LAYOUTS = {
+    "tp2-pp2-ep2": {"tp": 2, "pp": 2, "ep": 2},
+    "cp2-ep2-packed": {"cp": 2, "ep": 2, "packed": True},
+    "tp2-etp2": {"tp": 2, "etp": 2},
 }
-
-
-def _save_with_rollouts(folder):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    for family, settings in FAMILIES.items():
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **_COMMON, **settings)
-        model, tokens = AutoModelForCausalLM.from_config(config), torch.randint(64, (24,))
-        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
-            vector.data += torch.randn_like(vector) / 5  # norms start at 1 and biases at 0
-        model.save_pretrained(folder / family)
-        logprobs = model(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])
-        record = {
-            "prompt_token_ids": tokens[:1].tolist(),
-            "token_ids": tokens[1:].tolist(),
-            "logprobs": logprobs[:, 0].tolist(),
-            "routed_experts": np.tile([0, 1], (23, 2, 1)).tolist(),
-        }
-        (folder / family / "rollouts.json").write_text(json.dumps(record))
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("families")
-    ranks.run(1, _save_with_rollouts, folder)
+    ranks.run(1, families.save_all, folder)
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_equal_those_of_transformers(family, saved):
-    job = Job(
-        model=saved / family,
-        rollouts=[saved / family / "rollouts.json"],
-        parallel={"tp": 2, "pp": 2, "ep": 2},
-        plugin={"min_agreement": 0},
-    )
-    [result] = jobs.run(job)
-    assert result["live"]["max_logprob_gap"] < 1e-4 < result["replay"]["max_logprob_gap"]
+def _job(folder, kind=Job, **settings):
+    rollouts = [folder / "rollouts.json"]
+    return kind(model=folder, rollouts=rollouts, plugin={"min_agreement": 0}, **settings)
+
+
+def _files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if "roll" not in path.name}
+
+
+def _export_train_export(source, target, layout):
+    """The log-probs before and after one step, and the step's gradient norm."""
+    job, checkpoint = _job(source, TrainJob, parallel=layout, lr=1e-2), Checkpoint(source)
+    data = Dataset(_job(source).load_rollouts(checkpoint), job)
+    chunks = build_model(job, checkpoint)
+    export_weights(chunks, checkpoint, target / "loaded")
+    model, optimizer = build_optimizer(job, chunks)
+    moe, batches = ext.attach(model), data.micro_batches([0])
+
+    def live(batch):
+        return moe.live(batch.lengths)
+
+    def forward_step(batches, chunk):
+        batch = next(batches)
+        counted = batch.target >= 0
+        with live(batch):
+            losses = chunk(**batch.inputs, labels=batch.labels)
+        return losses, lambda losses: (losses[counted].sum(), counted.sum(dtype=torch.int), {})
+
+    before, _ = score(model, moe, data, batches, live)
+    forward_backward(forward_step, model, batches)
+    _, grad_norm, _ = optimizer.step()
+    export_weights(model, checkpoint, target / "trained")
+    after, _ = score(model, moe, data, batches, live)
+    moe.detach()
+    parallel_state.destroy_model_parallel()
+    return before, after, float(grad_norm)
+
+
+def _in_transformers(source, target):
+    model = families.load(source)
+    before = families.logprobs(model)
+    model(families.TOKENS[None], labels=families.TOKENS[None]).loss.backward()
+    grad_norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+    return before, families.logprobs(families.load(target / "trained")), grad_norm.item()
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def trained(request, saved, tmp_path_factory):
+    """The exports' folder, and for each model our results and those of transformers."""
+    layout, root = LAYOUTS[request.param], tmp_path_factory.mktemp("exports")
+
+    def each(function, *args):
+        ext.apply_patches()
+        return {name: function(saved / name, root / name, *args) for name in families.MODELS}
+
+    world = _job(saved, parallel=layout).parallel.min_ranks
+    ours = ranks.run(world, each, _export_train_export, layout)[0]
+    return root, ours, ranks.run(1, each, _in_transformers)[0]
+
+
+@pytest.mark.parametrize("name", families.MODELS)
+def test_a_family_loads_trains_and_exports(name, saved, trained):
+    root, ours, theirs = trained
+    (before, after, grad_norm), expected = ours[name], theirs[name]
+    assert (before - expected[0]).abs().max() < 1e-4
+    assert grad_norm == pytest.approx(expected[2], rel=1e-4)
+    assert _files(root / name / "loaded") == _files(saved / name)
+    assert (after - expected[1]).abs().max() < 1e-4 and (after - before).abs().max() > 0.1
+
+
+def _single_file(source, folder, change):
+    """A copy of a checkpoint, after `change(weights)`."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    weights = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def _export(source, folder, **settings):
+    checkpoint = Checkpoint(source)
+    export_weights(build_model(_job(source, **settings), checkpoint), checkpoint, folder)
+    parallel_state.destroy_model_parallel()
+
+
+def test_an_export_keeps_dtypes_draft_layers_and_the_tokenizer(tmp_path):
+    def as_published(weights):
+        weights["model.layers.4.eh_proj.weight"] = torch.randn(8, 16)
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+        weights.update({k: v.bfloat16() for k, v in weights.items() if "correction" not in k})
+
+    fp32 = jobs.data.MODELS["glm4moe"]
+    bf16 = _single_file(fp32, tmp_path / "bf16", as_published)
+    (bf16 / "config.json").chmod(0o644)
+    families.edit_config(bf16, tie_word_embeddings=True)
+    for name in ("tokenizer.json", "tokenizer_config.json", "tiktoken.model", "modeling_x.py"):
+        (bf16 / name).write_text(name)
+    expected = _files(bf16)
+    (bf16 / "pytorch_model.bin").write_text("weights that an export would outdate")
+
+    def export_all():
+        layout = {"pp": 2, "vpp": 2, "ranks": 4}
+        _export(bf16, tmp_path / "same", parallel=layout, dtype="bf16")
+        _export(bf16, tmp_path / "widened", parallel=layout, dtype="fp32")
+        _export(fp32, tmp_path / "rounded", parallel=layout, dtype="bf16")
+
+    ranks.run(4, export_all)
+    assert _files(tmp_path / "same") == expected == _files(tmp_path / "widened")
+    rounded = load_file(tmp_path / "rounded" / "model.safetensors")
+    for name, tensor in load_file(fp32 / "model.safetensors").items():
+        assert rounded[name].equal(tensor if "correction" in name else tensor.bfloat16().float())
+
+
+def _message(function, *args, **kwargs):
+    with pytest.raises(ext.MoeExtError) as caught:
+        function(*args, **kwargs)
+    return str(caught.value)
+
+
+def test_a_failed_export_is_one_error_on_every_rank_and_leaves_nothing(saved, tmp_path):
+    source, out = _single_file(saved / "qwen3", tmp_path / "source", len), tmp_path / "out"
+    weights, expected = source / "model.safetensors", _files(source)
+
+    def fail_then_succeed():
+        checkpoint = Checkpoint(source)
+        chunks = build_model(_job(source, parallel={"ep": 2}), checkpoint)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (weights.stat().st_size // 2, limits[1]))
+        messages = [_message(export_weights, chunks, checkpoint, out / "step")]
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        if dist.get_rank() == 0:
+            weights.unlink()
+        messages.append(_message(export_weights, chunks, checkpoint, out / "step"))
+        if dist.get_rank() == 0:
+            assert list(out.iterdir()) == []
+            weights.write_bytes(expected[weights.name])
+        export_weights(chunks, checkpoint, out / "step")
+        return [*messages, _message(export_weights, chunks, checkpoint, out / "step")]
+
+    first, second = ranks.run(2, fail_then_succeed)
+    assert first == second
+    assert "(File too large). Free some space" in first[0]
+    assert f"Keep {weights} readable" in first[1] and "never overwritten" in first[2]
+    assert [path.name for path in out.iterdir()] == ["step"] and _files(out / "step") == expected
