@@ -48,14 +48,15 @@ def _count_unpadded(
     padding_mask: Tensor | None = None,
 ) -> None:
     """Megatron broadcasts the mask along the expert axis, which raises or miscounts."""
-    if padding_mask is not None and self.enable_expert_bias and torch.is_grad_enabled():
-        routing_map = routing_map & ~padding_mask.reshape(-1, 1)
-    count(self, routing_map)
+    counted = self.enable_expert_bias and torch.is_grad_enabled()
+    if counted and padding_mask is not None and routing_map.dtype == torch.bool:
+        routing_map, padding_mask = routing_map & ~padding_mask.reshape(-1, 1), None
+    count(self, routing_map, padding_mask)
 
 
 def fix_expert_bias(overrides: Overrides) -> str | None:
-    """Fixed in megatron-core 0.20."""
-    if not __version__.startswith(("0.16.", "0.17.", "0.18.", "0.19.")):
+    """Fixed in megatron-core 0.20, but checkouts from before the fix have that number too."""
+    if not __version__.startswith(("0.16.", "0.17.", "0.18.", "0.19.", "0.20.")):
         return None
     overrides.wrap(TopKRouter, support.COUNT_FOR_EXPERT_BIAS, _count_unpadded)
     return "the expert bias, to leave out masked padding"
