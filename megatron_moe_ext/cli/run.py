@@ -13,9 +13,9 @@ _STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--config", type=Path, metavar="FILE", help="The plugin's settings, as YAML.")
+@click.option("--config", metavar="FILE", help="The plugin's settings, as YAML.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
-def command(config: Path | None, words: tuple[str, ...]) -> None:
+def command(config: str | None, words: tuple[str, ...]) -> None:
     """Run an unmodified launcher with the plugin.
 
     Every Python process that COMMAND starts gets the plugin when it imports Megatron, and the
@@ -24,9 +24,13 @@ def command(config: Path | None, words: tuple[str, ...]) -> None:
     """
     environment = dict(os.environ)
     source = config or environment.get("MOE_EXT_CONFIG")
-    resolve_config(source or None)  # now, and not on every rank once the job has started
+    if config == "":
+        raise MoeExtError("--config is empty. Pass a file, or leave the option out.")
     if source:
-        environment["MOE_EXT_CONFIG"] = os.path.abspath(os.path.expanduser(source))
+        source = environment["MOE_EXT_CONFIG"] = os.path.abspath(os.path.expanduser(source))
+        if os.path.exists(source) and not os.path.isfile(source):
+            raise MoeExtError(f"{source} is no regular file. Every rank reads it, so pass one.")
+    resolve_config(source or None)  # now, and not on every rank once the job has started
     folders = [str(_STARTUP), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and so would COMMAND
@@ -37,5 +41,6 @@ def command(config: Path | None, words: tuple[str, ...]) -> None:
         reason = getattr(error, "strerror", error)
         raise MoeExtError(
             f"Cannot start {words[0]!r}: {reason}. Put a program and its arguments after --, "
-            "unquoted, as in: moe-ext run -- python train.py"
+            "unquoted, as in: moe-ext run -- python train.py. Start a script with its interpreter, "
+            "and put env in front of NAME=VALUE."
         ) from None

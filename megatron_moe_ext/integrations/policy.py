@@ -10,6 +10,7 @@ import collections
 import functools
 import statistics
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -82,6 +83,14 @@ class Policy:
         self, batch: MicroBatch, chunk: Any, scoring: bool
     ) -> AbstractContextManager[list[ext.Routes]]:
         """The block around one forward. It yields the routes if it records them."""
+        if batch.routes and self._mode != "R3" and (scoring or self._mode is None):
+            doing = "replays them as R3 would" if self._mode else "replays nothing"
+            warnings.warn(
+                f"{self._trainer.name}'s batch has the engine's routes, but R3 is off, and "
+                f"megatron-moe-ext {doing}. Turn R3 on, or stop the engine returning routes.",
+                ext.MoeExtWarning,
+                stacklevel=1,  # so that it is shown once
+            )
         if self._mode is None:
             return self.moe.live(batch.lengths, token_index=batch.token_index)
         if self._mode == "R2" and scoring and batch.routes is None:

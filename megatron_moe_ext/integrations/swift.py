@@ -20,12 +20,21 @@ _SWIFT = Trainer(
 )
 _BASE, _GRPO = "swift.megatron.trainers.base", "swift.megatron.trainers.grpo_trainer"
 _ROUTES = "routed_experts"
+# Not this file: ms-swift puts a plugin's folder on the path, where this one hides `swift`.
+_PLUGIN = Path(__file__).with_name("startup") / "swift_plugin.py"
 # The trainer marks the policy's scoring pass by setting an action on every RouterReplay. This one
 # hears it on any pipeline stage.
 _listeners: list[Any] = []
 
 take_over(_SWIFT, _BASE)
 _SWIFT.on(f"{_GRPO}:RouterReplay", lambda kind: _listeners.append(kind()))
+
+
+@_SWIFT.around("swift.arguments.base_args.base_args:BaseArguments.save_args")
+def _save(stock: Call, self: Any) -> None:
+    """Whoever loads a checkpoint imports the plugins that it lists, on any machine."""
+    self.external_plugins = [path for path in self.external_plugins if Path(path) != _PLUGIN]
+    stock()
 
 
 def _is_grpo(args: Any) -> bool:
@@ -140,5 +149,4 @@ def _log(stock: Call, self: Any, logs: dict[str, Any], prefix: str) -> None:
 
 
 if __name__ == "__main__":
-    # Not this file: ms-swift puts a plugin's folder on the path, where this one hides `swift`.
-    print(Path(__file__).with_name("startup") / "swift_plugin.py")
+    print(_PLUGIN)

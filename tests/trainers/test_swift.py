@@ -263,8 +263,10 @@ def test_supervised_training_is_counted(tmp_path):
         rows = [dict(input_ids=ids, labels=ids, length=len(ids)) for ids in tokens]
         trainer.run_train_step((trainer.data_collator(rows[i : i + 2]) for i in (0, 2, 4, 6)), None)
         trainer.finalize_training()
+        args.save_args(tmp_path)
 
     ranks.run(1, rank, timeout=120)
+    assert "swift_plugin" not in (tmp_path / "args.json").read_text()
     assert logged(tmp_path, 1)["moe/rank_imbalance"] == 1
     tokens = sum(len(sample.tokens) for sample in samples)
     assert ext.read_statistics(tmp_path / "statistics").counts.sum(2).tolist() == [[2 * tokens] * 3]

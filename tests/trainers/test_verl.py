@@ -254,3 +254,16 @@ def test_missing_routes_name_the_flag(mode, call, flag, tmp_path):
             getattr(actor, call)(trainer.batch(training.samples(Setup()), routes=False))
 
     ranks.run(1, rank, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("mode", "call", "doing"),
+    [("R2", "compute_log_prob", "replays them"), ("disabled", "update_actor", "replays nothing")],
+)
+def test_the_engines_routes_without_r3_give_a_warning(mode, call, doing, tmp_path):
+    def rank():
+        actor = start(Setup(), tmp_path, mode)
+        with pytest.warns(ext.MoeExtWarning, match=f"R3 is off, and megatron-moe-ext {doing}"):
+            getattr(actor, call)(trainer.batch(training.samples(Setup())))
+
+    ranks.run(1, rank, timeout=120)

@@ -49,6 +49,9 @@ def test_the_config_is_found_from_any_folder(run, tmp_path):
         (["--", "no-such-program"], "Cannot start 'no-such-program': No such file"),
         (["--", "./typo.yaml"], "Cannot start './typo.yaml': Permission denied"),
         (["--", "echo ran"], "unquoted"),
+        (["--", "A=1", "echo", "ran"], "put env in front"),
+        (["--config", "", "--", "echo", "ran"], "--config is empty"),
+        (["--config", "/dev/null", "--", "echo", "ran"], "no regular file"),
         (["--", ""], "Cannot start ''"),
     ],
 )

@@ -40,13 +40,19 @@ class _Watcher:
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._waiting:
             return None
+        # A trainer is a package. Anything else of that name is absent, or the user's own.
+        self._waiting.remove(name)
+        spec = importlib.util.find_spec(name)
+        if spec is None or not ("." in name or spec.submodule_search_locations):
+            self._waiting.add(name)
+            return None
         if importlib.util.find_spec("megatron_moe_ext") is None:
+            self._waiting.add(name)
             # Not an ImportError, which a trainer may catch and go on without the plugin.
             raise RuntimeError(
                 f"{sys.executable} imports {name} under moe-ext run, but does not have the plugin. "
                 "Install megatron-moe-ext into its environment too."
             )
-        self._waiting.remove(name)
         if name in _TRAINERS:
             importlib.import_module(f"megatron_moe_ext.integrations.{_TRAINERS[name]}")
         else:
