@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.routes.causes import Cause
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
 
@@ -43,6 +44,7 @@ class Config:
     first_step: Count = 0
     placement: PlacementConfig | None = None
     min_agreement: Share = 0.5
+    ignored_causes: tuple[Cause, ...] = ()
     max_fallback_fraction: Share = 0.1
     strict: bool = False
     dump_path: Path | None = None

@@ -27,8 +27,14 @@ def checked_routes(routes: Sequence[Routes | None], optional: bool = False) -> l
 def _checked_lengths(lengths: Sequence[int], what: str) -> list[int]:
     array = as_array(lengths)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu" or array.min() < 0:
-        raise MoeExtError(f"Pass each sequence's {what}, not {lengths!r:.80}.")
+        raise MoeExtError(
+            f"Pass each sequence's {what} in a flat list of integers, not {lengths!r:.80}."
+        )
     return list(array.tolist())
+
+
+def _plain(values: Sequence[object]) -> Sequence[object]:
+    return getattr(values, "tolist", lambda: values)()  # a tensor's items print as tensors
 
 
 @dataclass(eq=False)
@@ -85,7 +91,7 @@ class Block:
             block.routes.append(item or topology.no_routes(length))
         if prompt_lengths is not None:
             block.prompt_lengths = _checked_lengths(prompt_lengths, "prompt length")
-        block.names = None if names is None else [str(name) for name in names]
+        block.names = None if names is None else [str(name) for name in _plain(names)]
         return block
 
     @property

@@ -7,7 +7,7 @@ import math
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch.distributed as dist
 
@@ -17,9 +17,11 @@ from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.placement.deferred import DeferredManager, Plans
+from megatron_moe_ext.routes.causes import Cause
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 from megatron_moe_ext.stats.log import ALARM, LogWriter
 
+_CAUSES = (*get_args(Cause), "missing")
 _log = logging.getLogger("megatron_moe_ext")
 # Who writes to each path, so that a second model never shares the first one's files.
 _writers: "weakref.WeakValueDictionary[Path, Monitor]" = weakref.WeakValueDictionary()
@@ -32,7 +34,9 @@ class Monitor:
         steps = config.statistics_steps
         self._window = None if steps is None else parse_step_range(steps)
         self._warned: set[str] = set()
-        self._alarmed = False  # since the last logged step, so that scoring passes count too
+        self._alarmed: set[str] = (
+            set()
+        )  # since the last logged step, so that scoring passes count too
         self._run_log: LogWriter | None = None
         self._writer: StatisticsWriter | None = None
         self._folder: Path | None = None
@@ -118,12 +122,13 @@ class Monitor:
 
     def _write_log(self, report: StepReport, metrics: dict[str, float]) -> None:
         alarm = 1 if self._alarmed else 0 if self._config.min_agreement else math.nan
-        self._alarmed = False
+        causes = {f"{ALARM}/{cause}": float(cause in self._alarmed) for cause in _CAUSES}
+        self._alarmed.clear()
         if self._run_log is not None:
             self._run_log.write(
                 self.step_number,
                 report.expert_counts.numpy(),
-                {**metrics, ALARM: alarm},
+                {**metrics, ALARM: alarm, **causes},
                 report.layer_agreement,
                 report.layer_missing,
             )
@@ -164,6 +169,8 @@ class Monitor:
 
     def _check(self, report: StepReport, metrics: dict[str, float]) -> None:
         for found in report.findings if self._config.min_agreement else ():
+            if found["cause"] in self._config.ignored_causes:
+                continue
             names = [name[:80] for name in found["samples"]]
             listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
             layer = "" if found["layer"] is None else f" The first bad layer is {found['layer']}."
@@ -172,18 +179,19 @@ class Monitor:
                 f"Step {self.step_number}: replayed routes disagree with the router's own top-k. "
                 f"Likely cause: {found['cause']}.{layer} Seen in {listed}. {found['evidence']} "
                 f"The whole step agrees in {metrics['moe/agreement']:.1%}. {found['remedy']} If "
-                "this is expected, set min_agreement to 0.",
+                f"this is expected, add {found['cause']} to ignored_causes, or set min_agreement "
+                "to 0.",
             )
         if (missing := metrics["moe/fallback_fraction"]) > self._config.max_fallback_fraction:
             self._alarm(
                 "missing",
                 f"{missing:.1%} of this step's routes were missing and fell back to the router's "
-                "own top-k. `moe-ext check` shows where. If this is expected, change "
-                "max_fallback_fraction.",
+                "own top-k. Look for failed samples, or save a few rollouts and run "
+                "`moe-ext check` on them. If this is expected, change max_fallback_fraction.",
             )
 
     def _alarm(self, cause: str, message: str) -> None:
-        self._alarmed = True
+        self._alarmed.add(cause)
         if self._config.strict:
             raise MoeExtError(message)
         if cause not in self._warned:

@@ -6,6 +6,7 @@ R router rows, W tokens of an excerpt.
 
 import collections
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -47,7 +48,8 @@ class Watch:
         """Collective. A finding has `samples`, their names, in place of `rollouts`."""
         if not self.active or not counts.layers.any():
             return []
-        lows, findings = agreement.find_lows(counts, self._floor, self._history), []
+        judge = partial(agreement.find_lows, floor=self._floor, history=self._history)
+        lows, findings = judge(counts), []
         usual = np.nan_to_num(agreement.usual_agreement(self._history), nan=_FIRST_EXPECTATION)
         if lows or counts.layers_below(usual, _CURIOUS_MARGIN).any():
             first = self._topology.groups.dp.rank() * step.samples_per_rank
@@ -56,16 +58,12 @@ class Watch:
                 for batch in step.replayed
                 for i in range(len(batch.routes))
             }
-            cases = self._cases(step, counts, lows, mine, device)
-            findings = explain(cases, counts, lows, self._topology.engine_shape, replayed=True)
-            names = {}
+            cases = self._cases(step, counts, _chosen(counts, lows), mine, device)
+            findings = explain(cases, counts, judge, self._topology.engine_shape, replayed=True)
             if findings:
-                for some in self._topology.everyones({n: b.names[i] for n, (b, i) in mine.items()}):
-                    names.update(some)
-            for found in findings:
-                found["samples"] = [names[number] for number in found.pop("rollouts")]
-                if len(found["samples"]) == _EXAMINED < len(names):
-                    found["evidence"] += f" Only the {_EXAMINED} worst samples were examined."
+                shared = self._topology.everyones({n: b.names[i] for n, (b, i) in mine.items()})
+                names = {number: name for some in shared for number, name in some.items()}
+                findings = [_for_step(found, names, counts) for found in findings]
         # A step that repeats the recording's arithmetic shows nothing of the model's rounding.
         if not findings and agreement.share(counts.layers) < 0.999:
             self._history.append(counts.by_layer)
@@ -75,15 +73,13 @@ class Watch:
         self,
         step: Step,
         counts: Counts,
-        lows: Lows,
+        chosen: list[int],
         mine: dict[int, tuple[Replayed, int]],
         device: torch.device,
     ) -> list[Case]:
-        """The worst stretch of each of the worst samples, with all its layers."""
+        """The worst stretch of each chosen sample, with all its layers."""
         shape, layers = self._topology.shape, len(self._topology.shape.moe_layers)
         wrong = np.diff(counts.samples).reshape(len(counts.samples), -1)  # [N, parts]
-        pool = np.array(lows.samples if lows.samples and not lows.widespread else range(len(wrong)))
-        chosen = pool[np.argsort(-wrong[pool].sum(axis=1), kind="stable")[:_EXAMINED]].tolist()
         offered = {n: self._excerpt(*mine[n], wrong[n].argmax()) for n in chosen if n in mine}
         excerpts = {n: e for some in self._topology.everyones(offered) for n, e in some.items()}
 
@@ -112,6 +108,26 @@ class Watch:
         start = max(min(middle - _WINDOW // 2, len(ids) - _WINDOW), 0)
         [columns] = route_columns([batch.routes[i]], self._topology)
         return _Excerpt(start, ids.shape[1], columns)
+
+
+def _chosen(counts: Counts, lows: Lows) -> list[int]:
+    """The samples that disagree most, and ordinary ones too: the worst may all be loops."""
+    wrong = np.diff(counts.samples).sum(axis=(1, 2, 3))
+    pool = np.array(lows.samples) if lows.samples else np.flatnonzero(wrong)
+    worst = pool[np.argsort(-wrong[pool], kind="stable")[: _EXAMINED // 2]]
+    others = np.setdiff1d(np.flatnonzero(counts.samples.any(axis=(1, 2, 3))), worst)
+    places = np.linspace(0, len(others) - 1, min(_EXAMINED - len(worst), len(others)), dtype=int)
+    return [*worst.tolist(), *others[places].tolist()]
+
+
+def _for_step(found: Finding, names: dict[int, str], counts: Counts) -> Finding:
+    """A cause is proved on excerpts, so add where the whole samples disagree."""
+    members = found.pop("rollouts")
+    quarters = agreement.shares(counts.samples[members].sum(axis=0)[:, : agreement.QUARTERS])
+    known = [", ".join(f"{q:.0%}" for q in row if q >= 0) for row in quarters]
+    profile = " and then ".join(filter(None, known))
+    evidence = found["evidence"] + f" By quarter, these samples agree in {profile}." * bool(profile)
+    return found | {"samples": [names[number] for number in members], "evidence": evidence}
 
 
 def _fill(

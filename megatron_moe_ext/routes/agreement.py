@@ -134,7 +134,7 @@ def find_lows(counts: Counts, floor: float, history: Sequence[np.ndarray] = ()) 
     """`floor` is the least overall agreement. `history` holds `by_layer` of earlier steps."""
     by_layer = counts.by_layer
     seen = np.flatnonzero(~np.isnan(by_layer))
-    if not len(seen):
+    if not len(seen) or not counts.samples.any():
         return Lows(False, None, False, [])
     # Rounding wears agreement down layer by layer, where a fault makes a cliff.
     before = np.full_like(by_layer, np.nan)

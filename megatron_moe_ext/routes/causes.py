@@ -7,8 +7,8 @@ Shapes: R router rows (all tokens but the last), C layer rows of the engine, M M
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,19 +16,32 @@ from megatron_moe_ext.routes.agreement import PROMPT_MARGIN, bar, repeats, surpr
 from megatron_moe_ext.routes.routes import has_route, spans
 
 Finding = dict[str, Any]
+Cause = Literal[
+    "token_shift",
+    "layer_shift",
+    "physical_ids",
+    "frozen_rows",
+    "stale_prefix",
+    "weights",
+    "one_layer",
+    "wrong_sample",
+    "unknown",
+]
 RESET_CACHE = (
     "The prefix cache served routes of older weights. Reset it after each weight update: "
     "reset_prefix_cache() in vLLM, /flush_cache in SGLang. Turns kept from before an update "
     "look the same, and are as intended."
 )
 CAPTURE_DECODING = (
-    "The engine did not capture these tokens' routes, and returned an old buffer. Upgrade it, or "
-    "run it without CUDA graphs: --enforce-eager in vLLM, --disable-cuda-graph in SGLang."
+    "The engine did not capture these tokens' routes. For generated tokens, upgrade it or run it "
+    "without CUDA graphs: --enforce-eager in vLLM, --disable-cuda-graph in SGLang. For a prompt, "
+    "check its prefix cache."
 )
 LOW = 0.5  # rounding alone leaves far more agreement than this, and misalignment far less
 _SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
 _SAMPLED_ROWS = 8192
 _FOLDS = 8
+_LOOP_TOKENS = 12
 _FROZEN_BAR = 20  # as -ln of a chance: a file may hold a billion tokens
 
 
@@ -65,6 +78,18 @@ class Case:
         ids, plain = self.plain_ids[:, layers], self.plain[:, layers]
         return replace(self, columns=self.columns[layers], plain_ids=ids, plain=plain)
 
+    def without_loops(self, by_chance: float) -> "Case":
+        """Leave out the cells whose experts recur on both sides, far more often than `by_chance`.
+
+        A generation that repeats a token repeats its near ties, and would count them as many.
+        """
+        often = max(_LOOP_TOKENS, len(self.plain) * max(0.05, 5 * by_chance))
+        plain = self.plain.copy()
+        for sides in zip(self.aligned.T, plain.T, strict=True):
+            found = [np.unique(side, return_inverse=True, return_counts=True) for side in sides]
+            sides[1][np.all([counts[place] >= often for _, place, counts in found], axis=0)] = 0
+        return replace(self, plain=plain)
+
     @property
     def counted(self) -> np.ndarray:
         """`[R, M]`: the cells with a route on both sides."""
@@ -87,7 +112,7 @@ class _Fit:
     cells: int
     before: int
     after: int
-    start: int = 0
+    span: range = field(default=range(0), kw_only=True)  # the rows that a shift moves
 
     @property
     def gain(self) -> int:
@@ -180,11 +205,12 @@ def token_shift(cases: list[Case]) -> list[Finding]:
         # A short span can fit by chance, so it has to be proof by itself.
         group = [f for f in group if 2 * f.cells > f.case.counted.sum() or _proven([f], cases)]
         if _proven(group, cases):
-            # An excerpt that is shifted from its first row on does not show where that began.
-            start = min(f.start * (f.start - f.case.start > 2 * abs(shift)) for f in group)
             change = f"Moving the rows {abs(shift)} token{'s' * (abs(shift) > 1)} "
             change += "later" if shift > 0 else "earlier"
-            change += f", from position {start} on," if start else ""
+            first = group[0]
+            if len(first.span) < 0.9 * len(first.case.plain) - 2 * abs(shift):
+                start, end = (first.case.start + first.span[i] for i in (0, -1))
+                change += f", at positions {start} to {end} in the first of these samples,"
             remedy = (
                 "Row i must hold the experts used when token i was the input. Look for a BOS "
                 "token on one side only, a filler row in front, or turns joined by length."
@@ -204,8 +230,8 @@ def _shifted(case: Case, shift: int) -> _Fit:
     total = np.concatenate([[0], np.cumsum(after - before)])
     stop = int((total - np.minimum.accumulate(total)).argmax())
     span = slice(int(total[: stop + 1].argmin()), stop)
-    cells, start = int(counted[span].sum()), case.start + first + span.start
-    return _Fit(case, cells, int(before[span].sum()), int(after[span].sum()), start)
+    cells, old, new = (int(values[span].sum()) for values in (counted, before, after))
+    return _Fit(case, cells, old, new, span=range(first + span.start, first + stop))
 
 
 def _sample(case: Case, among: int) -> slice:

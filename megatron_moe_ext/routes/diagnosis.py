@@ -5,6 +5,7 @@ Shapes: T tokens, R = T - 1 router rows, M MoE layers, K experts per token.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,8 @@ def diagnose(
             cases.append(case)
     counts = Counts(by_layer, by_part.reshape(-1, 2, PARTS, 2), chance(load[:, :-1], shape.topk))
     if cases:
-        lows = find_lows(counts, causes.LOW)
-        findings = explain(cases, counts, lows, shape, replayed=live is None)
+        judge = partial(find_lows, floor=causes.LOW)
+        findings = explain(cases, counts, judge, shape, replayed=live is None)
     else:
         remedy = "Run moe-ext check on the rollouts."
         findings = [finding("unknown", [*range(len(rollouts))], "No route was replayed.", remedy)]

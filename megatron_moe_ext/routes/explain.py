@@ -3,7 +3,9 @@
 Shapes: M MoE layers, P parts of a segment.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -29,9 +31,16 @@ _REMEDIES = {
 
 
 def explain(
-    cases: list[Case], counts: Counts, lows: Lows, shape: ModelShape, *, replayed: bool
+    cases: list[Case],
+    counts: Counts,
+    judge: Callable[[Counts], Lows],
+    shape: ModelShape,
+    *,
+    replayed: bool,
 ) -> list[Finding]:
     """`cases` may be some of the samples. `replayed` says that their `plain` pass was replayed."""
+    cases, corrected = _without_loops(cases, counts, shape)
+    lows, looped, counts = judge(corrected), corrected is not counts, corrected
     findings: list[Finding] = []
     rest = cases
 
@@ -63,10 +72,35 @@ def explain(
     else:
         low = set(lows.samples)
         suspects = [case for case in rest if case.number in low]
-        if members := [case.number for case in suspects] if findings else lows.samples:
+        # Samples that were not examined may have the same cause, or be loops too.
+        if members := [case.number for case in suspects] if findings or looped else lows.samples:
             by_layer = layer_counts(suspects) if suspects else counts.layers[:, 0] * 0
-            findings.append(_by_pattern(members, by_layer, counts, shape, None))
+            found = _by_pattern(members, by_layer, counts, shape, None)
+            # A few samples are always too short to prove the fault that all have.
+            findings += [found] * (
+                len(explained) <= len(members) or 2 * len(explained) < len(cases)
+            )
     return findings
+
+
+def _without_loops(
+    cases: list[Case], counts: Counts, shape: ModelShape
+) -> tuple[list[Case], Counts]:
+    """The cases without their loops and, if they have any, counts that stand on what is left."""
+    cut = [case.without_loops(1 / math.comb(shape.num_experts, shape.topk)) for case in cases]
+    looping = []
+    for case, rest in zip(cases, cut, strict=True):
+        before, after = layer_counts([case]), layer_counts([rest])
+        if (after[:, 1] < 0.75 * before[:, 1]).any():
+            looping.append((case.number, 2 * np.diff(after).sum() < np.diff(before).sum()))
+    if not looping:
+        return cut, counts
+    layers, samples = np.zeros_like(counts.layers), counts.samples.copy()
+    layers[:, 1] = layer_counts(cut)
+    samples[[number for number, accounted in looping if accounted]] = 0
+    return [case for case in cut if case.counted.any()], replace(
+        counts, layers=layers, samples=samples
+    )
 
 
 def _first_bad(cases: list[Case]) -> int:
@@ -101,13 +135,16 @@ def _by_pattern(
     random = rates < counts.chance + _NEAR_CHANCE
     layer = shape.moe_layers[first] if len(seen) else None
 
+    minority = 2 * len(members) <= np.count_nonzero(counts.samples.any(axis=(1, 2, 3)))
     evidence = f"Leading tokens agree in {head:.0%} of decisions, and later ones in {tail:.0%}"
     if tail > max(head + PROMPT_MARGIN, LOW):
         cause = "stale_prefix"
     elif head > max(tail + PROMPT_MARGIN, 0.8) or not len(seen):
-        cause = "unknown"
+        # Rollouts of one prompt that have swapped routes differ only in their generations.
+        cause = (
+            "wrong_sample" if minority and tail < counts.chance.mean() + _NEAR_CHANCE else "unknown"
+        )
     elif random[seen].all():
-        minority = 2 * len(members) <= np.count_nonzero(counts.samples.any(axis=(1, 2, 3)))
         cause = "wrong_sample" if minority else "unknown"
         evidence = f"Agreement is {share(parts):.0%}, and near chance in every layer"
     else:
@@ -117,5 +154,5 @@ def _by_pattern(
         evidence = "Agreement is " + ", ".join(
             f"{rates[m]:.0%} in layer {shape.moe_layers[m]}" for m in shown
         )
-    evidence += ". No token shift, layer order or renaming of experts explains it."
+    evidence += ". No small token shift, layer order or renaming of experts explains it alone."
     return finding(cause, members, evidence, _REMEDIES[cause]) | {"layer": layer}

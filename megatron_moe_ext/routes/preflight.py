@@ -20,7 +20,8 @@ _CELL_FAULTS = {
     "missing": "have no route and would take the router's own top-k, first in {}. Stitch each turn "
     "to the earlier ones, and send next_start() as its start offset.",
     "repeated": "repeat an expert and would take the router's own top-k, first in {}. Zeros there "
-    "mean that the engine did not capture them: check its prefix cache and MoE kernel.",
+    "mean that the engine did not capture them: check its prefix cache and MoE kernel. If a whole "
+    "layer is zero, check that the model's shape does not take a dense layer for an MoE one.",
     "out_of_range": "hold an id beyond the model's experts, first in {}. If the engine ran EPLB, "
     "these are physical slots: read the file with its placement.",
 }

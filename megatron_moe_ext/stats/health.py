@@ -49,8 +49,15 @@ def replay_health(statistics: Statistics) -> Health:
     steps, layers = np.array(statistics.steps), statistics.row_layers
     replayed, alarms = metric(statistics, "moe/replayed_fraction") > 0, metric(statistics, ALARM)
     alarm_steps = tuple(dict.fromkeys(steps[alarms > 0].tolist()))
+    raised = {name: values > 0 for name, values in (statistics.metrics or {}).items()}
+    causes = "".join(
+        f" Cause {name.removeprefix(f'{ALARM}/')}: {_some(np.unique(steps[found]), steps)}."
+        for name, found in raised.items()
+        if name.startswith(f"{ALARM}/") and found.any()
+    )
     if not replayed.any():
         text = "No replay: no step replayed a route, so the routers chose all experts themselves."
+        text += causes
         return Health("no replay", text, alarm_steps=alarm_steps)
 
     agreement = float(mean(metric(statistics, "moe/agreement")[replayed]))
@@ -68,6 +75,7 @@ def replay_health(statistics: Statistics) -> Health:
     verdict: Literal["alarms", "gaps", "alarms off", "no alarm"]
     if alarm_steps:
         verdict, lead = "alarms", f"Not healthy: an alarm fired in {_some(alarm_steps, steps)}."
+        lead += causes
     elif gaps.size:
         verdict, lead = "gaps", "Only in part."
     elif np.isnan(alarms).any():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import re
 import warnings
 
 from tests.support import data, jobs, ranks
@@ -236,6 +237,42 @@ def test_full_agreement_sets_no_standard():
         assert bench.step(bench.rollouts).metrics()["moe/agreement"] == 1
         bench.scale("layers.0.mlp", 0.92)
         assert bench.step(bench.rollouts).findings == []
+
+    ranks.run(1, rank)
+
+
+def test_a_generation_that_repeats_a_near_tie_raises_no_alarm(planted):
+    """Rounding flips one near tie in layer 1, for each of the many times that its token comes."""
+
+    def rank():
+        bench, loops = Bench(plugin={"ignored_causes": ["stale_prefix"]}), []
+        for period in ([66], [11], [31, 58]):
+            tokens = torch.tensor([[1, 218, 165, 133, 73, *period * (600 // len(period))]])
+            with torch.no_grad(), bench.moe.record([605]) as recorded:
+                bench.model[0](tokens, None, None)
+            ids = np.pad(recorded[0].expert_ids, ((0, 0), (1, 0), (0, 0)))
+            ids[5:, 1, -1] = min(set(range(16)) - set(ids[5:, 1].ravel()))
+            loops.append(ext.Rollout(tokens[0].numpy(), 5, np.zeros(600), ext.Routes(ids)))
+        bench.job = dataclasses.replace(bench.job, micro_batch_size=3)
+        assert bench.step(bench.rollouts).findings == []
+        report = bench.step(loops + bench.rollouts)
+        assert report.layer_agreement[0] < 0.5 and report.findings == []
+        # Nor do loops hide a fault.
+        assert causes(bench.findings(loops + planted["Physical ids"])) == "physical_ids"
+        assert causes(bench.findings(planted["A stale prefix cache"])) == "stale_prefix"
+        assert not bench.alarms  # as that cause is ignored
+
+    ranks.run(1, rank)
+
+
+def test_rollouts_of_one_prompt_with_swapped_routes():
+    def rank():
+        bench = Bench()
+        a, b = bench.rollouts[12:14]
+        swapped = [dataclasses.replace(x, routes=y.routes) for x, y in [(a, b), (b, a)]]
+        [found] = bench.findings(swapped + bench.rollouts[:12])
+        assert (found["cause"], found["samples"]) == ("wrong_sample", ["0", "1"])
+        assert re.search(r"By quarter, .* and then( \d%,?){4}", found["evidence"])
 
     ranks.run(1, rank)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from collections import Counter
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ import torch
 from safetensors.numpy import load_file
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.stats.health import replay_health
 from tests.support.models import Setup
 
 
@@ -158,8 +160,9 @@ def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
     assert (found.steps, found.layers, found.ep_size) == ((0, 1, 1, 2, 2, 3), (1, 2, 3), 2)
     np.testing.assert_array_equal(found.counts[-1], oracle.reference(setup).counts)
     np.testing.assert_allclose(found.layer_agreement[[0, -1]], [[np.nan] * 3, by_layer], 1e-6)
-    assert np.isnan(found.metrics.pop("alarm")[1:]).all()
-    assert {name: values[-1] for name, values in found.metrics.items()} == metrics
+    assert np.isnan(found.metrics["alarm"][1:]).all()
+    assert {name: found.metrics[name][-1] for name in metrics} == metrics
+    assert re.search(r"Cause \w+: 1 of 3 steps, first in step 2", replay_health(stopped).text)
     np.testing.assert_array_equal(ext.read_statistics(tmp_path).counts, found.counts[1:5])
     assert not list(tmp_path.glob(".*"))
 

@@ -106,7 +106,7 @@ def test_one_turn_of_one_rollout_shifted(run):
 
     [found] = run.findings(late_turn, only=run.longest)
     assert (found["cause"], found["rollouts"]) == ("token_shift", [run.longest])
-    assert re.search("from position 4[01] on", found["evidence"])
+    assert re.search("at positions 4[01] to", found["evidence"])
 
 
 @pytest.mark.parametrize("shift", [1, -1])

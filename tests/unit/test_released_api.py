@@ -30,7 +30,7 @@ SIGNATURES = {
     "cpu.enable": "",
     "Config": """*, spare_experts_per_rank=0, min_balancing_gain=0.02, statistics_path=None,
         statistics_steps=None, first_step=0, placement=None, min_agreement=0.5,
-        max_fallback_fraction=0.1, strict=False, dump_path=None""",
+        ignored_causes=(), max_fallback_fraction=0.1, strict=False, dump_path=None""",
     "PlacementConfig": f"*, {CLUSTER}, interval=10, path=None, format='sglang'",
     "MoeHandle.replay": """self, routes, *, token_index=None, observe=False, lengths=None,
         prompt_lengths=None, names=None""",
