@@ -82,5 +82,11 @@ def test_a_python_without_the_plugin_does_not_train(run, tmp_path):
     commands.python("-m", "venv", "--without-pip", tmp_path / "other")
     # As if installed: the checkout is the first Python's folder, and is not on PYTHONPATH.
     code = "import sys; sys.path.remove('')\ntry: import verl\nexcept ImportError: pass"
-    _, err = run(tmp_path / "other/bin/python", "-c", code, cwd=ROOT, PYTHONPATH="", code=1)
+    other, folder = [tmp_path / "other/bin/python", "-c", code], tmp_path / "trainers"
+    folder.mkdir()
+    (folder / "verl.py").touch()  # a user's own module is no trainer
+    run(*other, cwd=ROOT, PYTHONPATH=str(folder))
+    (folder / "verl").mkdir()
+    (folder / "verl" / "__init__.py").touch()
+    _, err = run(*other, cwd=ROOT, PYTHONPATH=str(folder), code=1)
     assert "Install megatron-moe-ext into its environment" in err.splitlines()[-1]
