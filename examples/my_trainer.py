@@ -1,10 +1,9 @@
 """What integration.py takes for granted: a Megatron model, its batches and its schedule.
 
-Your launcher has all of this. This one takes it from the private modules of `moe-ext train`.
+Your own trainer has all of this. This one borrows the launcher's model and optimizer.
 """
 
 import atexit
-import functools
 import os
 import warnings
 from pathlib import Path
@@ -14,44 +13,46 @@ import torch
 import torch.distributed as dist
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.launcher import Policy
 
 warnings.filterwarnings("ignore", module="megatron\\.|torch")  # notes on optional GPU libraries
-if torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl")
-else:
+if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     ext.cpu.enable()  # before Megatron is imported
-    dist.init_process_group("gloo")
-atexit.register(dist.destroy_process_group)
-
-from megatron_moe_ext.launcher import batches, checkpoint, model, passes, settings  # noqa: E402
 
 CONFIG = {"balance_for": "tokens"}  # this model is too small for a replica to save time
-_DEMO = Path(ext.__file__).parent / "demo"
-_JOB = settings.TrainJob(
-    model=_DEMO / "qwen3moe_dense0",
-    rollouts=[_DEMO / "qwen3moe_dense0.bf16.jsonl"],
-    parallel={"ep": dist.get_world_size()},
-)
+DEMO = Path(ext.__file__).parent / "demo"
 
 
 def build():
-    chunks = model.build_model(_JOB, checkpoint.Checkpoint(_JOB.model))
-    return model.build_optimizer(_JOB, chunks)
+    policy = Policy(DEMO / "qwen3moe_dense0", parallel={"ep": os.environ["WORLD_SIZE"]}, lr=1e-6)
+    atexit.register(dist.destroy_process_group)
+    return policy.model, policy.optimizer
 
 
-def _loss(generated, negative_logprobs):
-    return negative_logprobs[generated].sum(), generated.sum(dtype=torch.int), {}
+def micro_batch(rollout):
+    tokens = torch.tensor(rollout.token_ids, device=torch.cuda.current_device())[None]
+
+    def loss_func(token_losses):
+        generated = token_losses[0, rollout.prompt_length - 1 : -1]
+        return generated.sum(), tokens.new_tensor(len(generated)).int(), {}
+
+    inputs = dict(input_ids=tokens, position_ids=None, attention_mask=None, labels=tokens.roll(-1))
+    return SimpleNamespace(inputs=inputs, routes=[rollout.routes], loss_func=loss_func)
 
 
 def forward_backward(forward_step, chunks):
-    rollouts = list(ext.read_rollouts(_JOB.rollouts[0]))
-    mine = [
-        SimpleNamespace(**vars(batch), loss_func=functools.partial(_loss, batch.target >= 0))
-        for batch in batches.Dataset(rollouts, _JOB).micro_batches(range(len(rollouts)))
-    ]
-    passes.forward_backward(forward_step, chunks, mine)
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    rollouts = list(ext.read_rollouts(DEMO / "qwen3moe_dense0.bf16.jsonl"))
+    get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=map(micro_batch, rollouts[dist.get_rank() :: dist.get_world_size()]),
+        model=chunks,
+        num_microbatches=len(rollouts) // dist.get_world_size(),
+        seq_length=None,
+        micro_batch_size=1,
+    )
 
 
 def log(metrics):

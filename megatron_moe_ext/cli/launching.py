@@ -44,6 +44,13 @@ def run_jobs(jobs: Sequence["Job"], *, cpu_ok: bool = False, show_steps: bool = 
 
 
 def step_line(step: Result) -> str:
+    if "reward" in step:
+        return (
+            f"step {step['step']}  reward {step['reward']:.3f}  k3 {step['k3_kl']:.1e}  "
+            f"gap {step['max_logprob_gap']:.3f}  agreement {step['engine_agreement']:.1%}  "
+            f"grad {step['grad_norm']:.3f}  imbalance "
+            f"{step['moe/rank_imbalance_unbalanced']:.3f} -> {step['moe/rank_imbalance']:.3f}"
+        )
     return (
         f"step {step['step']}  loss {step['loss']:+.4f}  grad {step['grad_norm']:.3f}  "
         f"agreement {step['moe/agreement']:.1%}  fallback {step['moe/fallback_fraction']:.1%}  "

@@ -16,14 +16,14 @@ class _Command(click.Command):
         with formatter.section("Keys of CONFIG (a.b is the key b in the section a)"):
             formatter.write_dl(list(describe_keys(TrainJob)), col_max=32)
         formatter.write_paragraph()
-        formatter.write_text("docs/configuration.md explains each key.")
+        formatter.write_text("docs/launcher.md and docs/configuration.md explain each key.")
 
 
 @click.command("train", cls=_Command)
 @click.argument("config", type=click.Path(path_type=Path))
 @json_option
 def command(config: Path, as_json: bool) -> None:
-    """Take clipped GRPO steps on saved rollouts.
+    """Run GRPO on a live vLLM or on saved rollouts.
 
     CONFIG is a YAML file with the keys below.
     """

@@ -13,7 +13,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from megatron_moe_ext import Rollout, Routes
-from megatron_moe_ext.launcher.settings import Job
+from megatron_moe_ext.launcher.settings import Setup
 from megatron_moe_ext.layout import Shard, cp_positions
 
 
@@ -21,6 +21,7 @@ from megatron_moe_ext.layout import Shard, cp_positions
 class MicroBatch:
     inputs: dict[str, Any]  # for GPTModel.forward
     members: list[int]  # the rollouts in it; fillers come after them
+    samples: dict[str, Any]  # their prompt lengths and names, for `moe.replay`
     routes: list[Routes]
     # [b, s]: the place of each predicted token among all generated tokens, or -1.
     target: torch.Tensor
@@ -39,16 +40,21 @@ class MicroBatch:
 class Dataset:
     """Per-token values, such as log-probs, are flat: all rollouts' generated tokens in order."""
 
-    def __init__(self, rollouts: Sequence[Rollout], job: Job) -> None:
-        self.rollouts, self._layout, self._size = rollouts, job.parallel, job.micro_batch_size
+    def __init__(
+        self, rollouts: Sequence[Rollout], setup: Setup, routes: Sequence[Routes] | None = None
+    ) -> None:
+        """`routes` take the place of the rollouts' own."""
+        self.rollouts, self._layout, self._size = rollouts, setup.parallel, setup.micro_batch_size
+        self._routes = routes or [item.routes for item in rollouts]
         self.generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
         self.owners = np.arange(len(rollouts)).repeat(self.generated)  # each token's rollout
         self._starts = np.cumsum([0, *self.generated])
         self._multiple = self._layout.tp * (2 * self._layout.cp if self._layout.cp > 1 else 1)
 
-    def micro_batches(self, members: Sequence[int]) -> list[MicroBatch]:
-        """This DP rank's share of these rollouts. Empty sequences even out the ranks."""
+    def micro_batches(self) -> list[MicroBatch]:
+        """This DP rank's share of the rollouts. Empty sequences even out the ranks."""
         layout, dp = self._layout, mpu.get_data_parallel_world_size()
+        members = range(len(self.rollouts))
         groups = [list(members[i : i + self._size]) for i in range(0, len(members), self._size)]
         groups += [[]] * (-len(groups) % (dp * (layout.pp if layout.vpp > 1 else 1)))
         spans = [self._spans(group) for group in groups]
@@ -95,6 +101,10 @@ class Dataset:
                 max_seqlen_q=max(spans),
                 max_seqlen_kv=max(spans),
             )
-        empty = Routes(self.rollouts[0].routes.expert_ids[:0])
-        routes = [self.rollouts[i].routes for i in group] + [empty] * fillers
-        return MicroBatch(inputs, group, routes, target, labels)
+        empty = Routes(self._routes[0].expert_ids[:0])
+        routes = [self._routes[i] for i in group] + [empty] * fillers
+        samples = {
+            "prompt_lengths": [self.rollouts[i].prompt_length for i in group] + [0] * fillers,
+            "names": [self.rollouts[i].name for i in group] + ["filler"] * fillers,
+        }
+        return MicroBatch(inputs, group, samples, routes, target, labels)

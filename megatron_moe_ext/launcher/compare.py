@@ -3,98 +3,70 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
-from megatron.core import parallel_state as mpu
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
-from megatron_moe_ext.launcher.checkpoint import Checkpoint
-from megatron_moe_ext.launcher.model import build_model
-from megatron_moe_ext.launcher.passes import Routing, score
+from megatron_moe_ext.launcher.policy import Policy
 from megatron_moe_ext.launcher.settings import Job
-from megatron_moe_ext.routes.diagnosis import diagnose
-from megatron_moe_ext.routes.verdict import TEMPERATURES, Scores, judge
+from megatron_moe_ext.routes import verdict
 
 _RESCORED_ROLLOUTS, _RESCORED_TOKENS = 8, 512
 
 
-def _by_rollout(recorded: dict[MicroBatch, list[ext.Routes]]) -> list[ext.Routes]:
-    mine: dict[int, ext.Routes] = {}
-    for batch, routes in recorded.items():
-        mine.update(zip(batch.members, routes, strict=False))
-    shares: list[Any] = [None] * mpu.get_data_parallel_world_size()
-    dist.all_gather_object(shares, mine, group=mpu.get_data_parallel_group())
-    return [routes for _, routes in sorted(item for share in shares for item in share.items())]
-
-
-def _at_other_temperatures(
-    job: Job, model: list[Any], data: Dataset, emit: Callable[..., None], wrong: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """A sample `[n]` of the `wrong` tokens, and their replayed log-probs `[n, TEMPERATURES]`."""
-    members, counts = np.unique(data.owners[wrong], return_counts=True)
-    members = np.sort(members[counts.argsort()[-_RESCORED_ROLLOUTS:]])
-    places = np.flatnonzero(np.isin(data.owners, members))  # of their tokens among all
-    sample = np.flatnonzero(wrong[places])
-    sample = sample[:: -(-len(sample) // _RESCORED_TOKENS)]
-    few = Dataset([data.rollouts[member] for member in members], job)
-    batches = few.micro_batches(range(len(members)))
-    for batch in batches:
-        batch.target[~torch.isin(batch.target, batch.target.new_tensor(sample))] = -1
-    # This pass must add nothing to the dumps.
-    ext.apply_patches(dataclasses.replace(job.plugin, dump_path=None, spare_experts_per_rank=0))
-    moe, progress = ext.attach(model), partial(emit, "progress", text="Trying other temperatures")
-    table, _ = score(
-        model, moe, few, batches, lambda batch: moe.replay(batch.routes), TEMPERATURES, progress
-    )
-    moe.detach()
-    return places[sample], table.cpu().numpy()[sample]
-
-
 def run(job: Job, emit: Callable[..., None]) -> None:
-    checkpoint = Checkpoint(job.model)
-    data = Dataset(job.load_rollouts(checkpoint), job)
-    ext.apply_patches(job.plugin)
-    model = build_model(job, checkpoint)
-    moe = ext.attach(model)
-    batches = data.micro_batches(range(len(data.rollouts)))
+    rollouts, policy = job.load_rollouts(), Policy(**job.policy_arguments())
+    engine = np.concatenate([item.logprobs for item in rollouts if item.logprobs is not None])
+    generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
+    owners = np.arange(len(rollouts)).repeat(generated)
 
-    def scored(text: str, routing: Routing) -> Any:
-        progress = partial(emit, "progress", text=text)
-        return score(model, moe, data, batches, routing, job.temperature, progress)
+    def showing(text: str) -> Callable[..., None]:
+        return partial(emit, "progress", text=text)
 
-    live, live_routes = scored("Scoring without replay", lambda batch: moe.record(batch.lengths))
-    with moe.step() as report:
-        replayed, own_routes = scored(
-            "Scoring with replay", lambda batch: moe.replay(batch.routes, observe=True)
+    live = policy.score(rollouts, "off", observe=True, progress=showing("Scoring without replay"))
+    replayed = policy.score(rollouts, "r3", observe=True, progress=showing("Scoring with replay"))
+    metrics = {key.removeprefix("moe/"): value for key, value in replayed.report.metrics().items()}
+
+    def at_other_temperatures(wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A sample `[n]` of the `wrong` tokens, and their log-probs `[n, TEMPERATURES]`."""
+        members, counts = np.unique(owners[wrong], return_counts=True)
+        members = np.sort(members[counts.argsort()[-_RESCORED_ROLLOUTS:]])
+        places = np.flatnonzero(np.isin(owners, members))  # of their tokens among all
+        sample = places[wrong[places]]
+        sample = sample[:: -(-len(sample) // _RESCORED_TOKENS)]
+        mask = np.isin(places, sample)
+        policy.moe.detach()  # this pass must add nothing to the dumps
+        ext.apply_patches(dataclasses.replace(job.plugin, dump_path=None, spare_experts_per_rank=0))
+        table = policy.score(
+            [rollouts[member] for member in members],
+            temperatures=verdict.TEMPERATURES,
+            mask=mask,
+            progress=showing("Trying other temperatures"),
         )
+        return sample, table.logprobs[mask]
 
-    engine = np.concatenate([item.logprobs for item in data.rollouts if item.logprobs is not None])
-    own, unreplayed = _by_rollout(own_routes), _by_rollout(live_routes)
-    metrics = {key.removeprefix("moe/"): value for key, value in report.metrics().items()}
-    moe.detach()
     # Every rank judges the same log-probs, so all of them score again or none does.
-    scores = Scores(
-        trainer=replayed.cpu().numpy(),
+    scores = verdict.Scores(
+        trainer=replayed.logprobs,
         engine=engine,
-        rollout=data.owners,
-        own=live.cpu().numpy(),
+        rollout=owners,
+        own=live.logprobs,
         agreement=metrics["agreement"],
         temperature=job.temperature,
-        rescore=partial(_at_other_temperatures, job, model, data, emit),
+        rescore=at_other_temperatures,
     )
-    verdict = judge(scores, job.max_k3)
+    judged = verdict.judge(scores, job.max_k3)
+    policy.close()
     if dist.get_rank() == 0:
+        own, unreplayed = replayed.own_routes or [], live.own_routes
         emit(
             "replay",
-            rollouts=len(data.rollouts),
+            rollouts=len(rollouts),
             generated_tokens=len(engine),
-            live=ext.mismatch_metrics(live, engine),
-            replay=ext.mismatch_metrics(replayed, engine),
+            live=ext.mismatch_metrics(live.logprobs, engine),
+            replay=ext.mismatch_metrics(replayed.logprobs, engine),
             **metrics,
-            diagnosis=diagnose(data.rollouts, checkpoint.shape, own=own, live=unreplayed),
-            verdict=verdict,
+            diagnosis=ext.diagnose(rollouts, policy.shape, own=own, live=unreplayed),
+            verdict=judged,
         )

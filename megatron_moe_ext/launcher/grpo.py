@@ -1,4 +1,7 @@
-"""GRPO's advantages and clipped objective. Shapes: N generated tokens, n in one micro-batch."""
+"""GRPO's advantages and clipped objective.
+
+Shapes: B rollouts, N generated tokens in them, n in one micro-batch.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,14 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.routes.rollout import Rollout
 
 
-def advantages(rollouts: Sequence[Rollout]) -> torch.Tensor:
-    """`[N]`: each token's rollout's reward, standardized among the rollouts of its prompt.
+def advantages(rollouts: Sequence[Rollout]) -> np.ndarray:
+    """`[B]`: each rollout's reward, standardized among the rollouts of its prompt.
 
     A prompt with one rollout is compared with all rollouts, where it would otherwise teach nothing.
     """
+    if name := next((rollout.name for rollout in rollouts if rollout.reward is None), None):
+        raise MoeExtError(f"{name} has no reward. Give every rollout one.")
     rewards = np.array([rollout.reward for rollout in rollouts], dtype=np.float64)
     groups = defaultdict(list)
     for i, rollout in enumerate(rollouts):
@@ -23,8 +29,7 @@ def advantages(rollouts: Sequence[Rollout]) -> torch.Tensor:
     for members in groups.values():
         peers = rewards[members] if len(members) > 1 else rewards
         scores[members] = (rewards[members] - peers.mean()) / (peers.std() + 1e-6)
-    generated = [len(rollout.token_ids) - rollout.prompt_length for rollout in rollouts]
-    return torch.from_numpy(scores.repeat(generated)).float()
+    return scores
 
 
 def clipped_loss(

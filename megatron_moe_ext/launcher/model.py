@@ -18,7 +18,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron_moe_ext.cpu.layers import complete_local_layers
 from megatron_moe_ext.launcher.architecture import build_chunk
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
-from megatron_moe_ext.launcher.settings import Job, TrainJob
+from megatron_moe_ext.launcher.settings import Setup
 from megatron_moe_ext.launcher.weights import load_weights
 
 _RECOMPUTE: dict[str, dict[str, Any]] = {
@@ -32,7 +32,7 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
 }
 
 
-def _transformer_config(job: Job, checkpoint: Checkpoint, use_te: bool) -> Any:
+def _transformer_config(job: Setup, checkpoint: Checkpoint, use_te: bool) -> Any:
     layout = job.parallel
     dtype = torch.bfloat16 if job.dtype == "bf16" else torch.float32
     return (MLATransformerConfig if checkpoint.family.latent else TransformerConfig)(
@@ -66,7 +66,7 @@ def _transformer_config(job: Job, checkpoint: Checkpoint, use_te: bool) -> Any:
     )
 
 
-def build_model(job: Job, checkpoint: Checkpoint) -> list[Any]:
+def build_model(job: Setup, checkpoint: Checkpoint) -> list[Any]:
     """This rank's chunks, with the checkpoint's weights. Sets up Megatron's process groups."""
     layout = job.parallel
     # Transformer Engine has no fp32 attention kernel for CP or for padding between sequences.
@@ -94,7 +94,7 @@ def build_model(job: Job, checkpoint: Checkpoint) -> list[Any]:
     return chunks
 
 
-def build_optimizer(job: TrainJob, chunks: list[Any]) -> tuple[list[Any], Any]:
+def build_optimizer(chunks: list[Any], lr: float) -> tuple[list[Any], Any]:
     """The chunks in Megatron's DDP, and its distributed Adam."""
     config = chunks[0].config
     config.finalize_model_grads_func = finalize_model_grads
@@ -106,7 +106,7 @@ def build_optimizer(job: TrainJob, chunks: list[Any]) -> tuple[list[Any], Any]:
     ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
     model = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
     adam = OptimizerConfig(
-        lr=job.lr,
+        lr=lr,
         weight_decay=0.0,
         bf16=config.bf16,
         params_dtype=config.params_dtype,

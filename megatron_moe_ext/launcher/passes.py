@@ -54,9 +54,9 @@ def score(
     batches: Sequence[MicroBatch],
     routing: Routing,
     temperature: float | Sequence[float] = 1.0,
-    progress: Callable[..., None] = lambda done, total: None,
-) -> tuple[torch.Tensor, dict[MicroBatch, list[Routes]]]:
-    """The log-prob of each generated token in `batches` (0 for the others), and any recordings.
+    progress: Callable[..., None] | None = None,
+) -> tuple[torch.Tensor, list[Routes]]:
+    """The log-prob of each generated token, and each rollout's recording if `routing` makes any.
 
     A list of temperatures gives a column for each. `progress` is told of each micro-batch.
     """
@@ -65,7 +65,8 @@ def score(
     recorded, calls = defaultdict(list), itertools.count()
 
     def forward_step(rest: Iterator[MicroBatch], chunk: Any) -> Any:
-        progress(done=next(calls) // len(model), total=len(batches))
+        if progress is not None:
+            progress(done=next(calls) // len(model), total=len(batches))
         batch = next(rest)
         with routing(batch) as routes:
             output = logprobs.forward(chunk, batch, temperatures)
@@ -80,4 +81,13 @@ def score(
 
     forward_backward(forward_step, model, batches, forward_only=True)
     total = sum_over_ranks(found if temperatures is temperature else found[:, 0])
-    return total, {key: moe.gather(*parts) for key, parts in recorded.items()}
+    return total, _by_rollout({key: moe.gather(*parts) for key, parts in recorded.items()})
+
+
+def _by_rollout(recorded: dict[MicroBatch, list[Routes]]) -> list[Routes]:
+    mine: dict[int, Routes] = {}
+    for batch, routes in recorded.items():
+        mine.update(zip(batch.members, routes, strict=False))
+    shares: list[Any] = [None] * mpu.get_data_parallel_world_size()
+    dist.all_gather_object(shares, mine, group=mpu.get_data_parallel_group())
+    return [routes for _, routes in sorted(item for share in shares for item in share.items())]

@@ -55,13 +55,29 @@ def launch(jobs: Sequence[Job], on_event: Callable[[Event], None], *, cpu_ok: bo
 
 
 def _preflight(job: Job, ranks: int) -> None:
-    checkpoint = Checkpoint(job.model)
-    job.parallel.check(checkpoint, ranks)
-    job.load_rollouts(checkpoint)
-    if isinstance(job, TrainJob) and job.save is not None:
-        require_writable(job.save)
-        if any(not path.name.endswith(".tmp") for path in job.save.iterdir()):
-            raise MoeExtError(f"save: {job.save} is not empty. Choose a new folder.")
+    job.parallel.check(Checkpoint(job.model), ranks)
+    if not isinstance(job, TrainJob):
+        job.load_rollouts()
+        return
+    (job.load_rollouts if job.engine is None else job.load_task)()
+    if job.checkpoint_path is not None:
+        require_writable(job.checkpoint_path)
+    plugin = job.plugin
+    logs = [plugin.run_log_path, plugin.statistics_path, plugin.dump_path]
+    logs.append(None if plugin.placement is None else plugin.placement.path)
+    _require_own_folder("save", job.save, job.checkpoint_path)
+    _require_own_folder("export", job.export, job.checkpoint_path, job.save, *logs)
+
+
+def _require_own_folder(key: str, folder: Path | None, *others: Path | None) -> None:
+    """It is written at the end, and must still be empty then."""
+    if folder is None:
+        return
+    if any(path and path.resolve().is_relative_to(folder.resolve()) for path in others):
+        raise MoeExtError(f"{key}: another output goes to {folder}. Give each its own folder.")
+    require_writable(folder)
+    if any(not path.name.endswith(".tmp") for path in folder.iterdir()):
+        raise MoeExtError(f"{key}: {folder} is not empty. Choose a new folder.")
 
 
 def _torchrun(
@@ -69,6 +85,7 @@ def _torchrun(
 ) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    environment["TMPDIR"] = str(folder)  # so that a killed rank leaves no weights behind
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += [f"--log-dir={folder}", "-m", "megatron_moe_ext.launcher.worker", str(folder)]

@@ -1,10 +1,13 @@
-"""What the launcher runs, checked before any rank starts. docs/configuration.md has each key."""
+"""What the launcher runs, checked before any rank starts. docs/launcher.md has each key."""
 
 import dataclasses
 import math
 import os
+import re
+import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic.dataclasses import dataclass
@@ -12,12 +15,15 @@ from pydantic.dataclasses import dataclass
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.launcher.task import Reward, import_reward, read_prompts
 from megatron_moe_ext.routes.read import read_rollouts
 from megatron_moe_ext.routes.rollout import Rollout
 from megatron_moe_ext.routes.verdict import MAX_K3
-from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Size, load_settings
+from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Size, load_settings
 
 _Positive = Annotated[float, pydantic.Field(gt=0)]
+_Seconds = Annotated[_Positive, pydantic.Field(le=10**9)]
+Mode = Literal["r3", "r2", "off"]
 _MAX_OWN_RANKS = 256  # Each is a process on this machine.
 
 
@@ -72,33 +78,49 @@ class Parallel:
 
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
-class Job:
+class Setup:
+    """What a `Policy` is made from."""
+
     model: Path
-    rollouts: Annotated[
-        list[Path],
-        pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-        pydantic.Field(min_length=1),
-    ]
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
     dtype: Literal["fp32", "bf16"] = "fp32"
     temperature: Annotated[float, pydantic.Field(ge=0.01, le=100)] = 1.0  # divides the logits
-    max_k3: _Positive = MAX_K3  # for replay's verdict
     micro_batch_size: Annotated[Size, pydantic.Field(le=4096)] = 2
     plugin: Config = dataclasses.field(default_factory=Config)
-    timeout: Annotated[_Positive, pydantic.Field(le=10**9)] = 600  # seconds to wait for a rank
+    timeout: _Seconds = 600  # to wait for a rank
 
-    def load_rollouts(self, checkpoint: Checkpoint) -> list[Rollout]:
+    def policy_arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Setup)}
+
+
+def check_rollouts(rollouts: Sequence[Rollout], checkpoint: Checkpoint) -> None:
+    if not rollouts or not all(isinstance(rollout, Rollout) for rollout in rollouts):
+        raise MoeExtError("There are no rollouts. Pass one or more, as read_rollouts gives them.")
+    for rollout in rollouts:
+        if rollout.token_ids.max() >= checkpoint.gpt["vocab_size"]:
+            raise MoeExtError(
+                f"{rollout.name} holds token {rollout.token_ids.max()}, but the vocabulary has "
+                f"{checkpoint.gpt['vocab_size']}. Pass the model that generated it."
+            )
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class Job(Setup):
+    rollouts: Annotated[
+        list[Path],
+        pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = dataclasses.field(default_factory=list)
+    max_k3: _Positive = MAX_K3  # for the verdict on the engine's log-probs
+
+    def load_rollouts(self) -> list[Rollout]:
+        checkpoint = Checkpoint(self.model)
         shape = checkpoint.shape
         rollouts = [item for path in self.rollouts for item in read_rollouts(path, model=shape)]
-        for rollout in rollouts:
-            if rollout.token_ids.max() >= checkpoint.gpt["vocab_size"]:
-                raise MoeExtError(
-                    f"{rollout.name} holds token {rollout.token_ids.max()}, but the vocabulary has "
-                    f"{checkpoint.gpt['vocab_size']}. Pass the model that generated it."
-                )
-            self._check_rollout(rollout)
         if all(len(rollout.token_ids) == rollout.prompt_length for rollout in rollouts):
             raise MoeExtError("The rollouts hold no generated token. Pass some that do.")
+        check_rollouts(rollouts, checkpoint)
+        for rollout in rollouts:
+            self._check_rollout(rollout)
         return rollouts
 
     def _check_rollout(self, rollout: Rollout) -> None:
@@ -107,19 +129,62 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class EngineSettings:
+    url: str
+    timeout: _Seconds = 300
+    weights_path: Path | None = None
+
+    @pydantic.field_validator("url")
+    @classmethod
+    def _address(cls, url: str) -> str:
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", url, re.ASCII):
+            raise ValueError(f"{url!r:.80} is no address. Write it as http://127.0.0.1:8000.")
+        _ = urllib.parse.urlsplit(url).port  # raises past 65535
+        return url.rstrip("/").removesuffix("/v1")
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
 class TrainJob(Job):
-    mode: Literal["r3", "r2", "off"] = "r3"
+    mode: Mode = "r3"
     steps: Size = 1
     batch_size: Size | None = None
     lr: _Positive = 1e-6
     clip: _Positive = 0.2
     save: Path | None = None
-    max_k3: ClassVar[float] = MAX_K3  # type: ignore[misc]  # not a key of training
+    export: Path | None = None
+    checkpoint_path: Path | None = None
+    checkpoint_interval: Size = 10
+    # In place of `rollouts`:
+    engine: EngineSettings | None = None
+    prompts: Path | None = None
+    reward: str | None = None
+    prompts_per_step: Annotated[Size, pydantic.Field(le=2**16)] = 8
+    samples_per_prompt: Annotated[int, pydantic.Field(ge=2, le=2**10)] = 8
+    max_tokens: Size = 256
+    seed: Count = 0
 
     @pydantic.field_validator("mode", mode="before")
     @classmethod
     def _off(cls, mode: object) -> object:
         return "off" if str(mode).lower() in ("false", "no", "off") else mode
+
+    def __post_init__(self) -> None:
+        live = [bool(value) for value in (self.engine, self.prompts, self.reward)]
+        if live != [not self.rollouts] * 3:
+            raise ValueError("give either rollouts, or all of engine, prompts and reward.")
+        if self.engine and self.batch_size:
+            raise ValueError("batch_size is for saved rollouts. Set prompts_per_step instead.")
+        if self.engine and self.engine.timeout >= self.timeout:
+            raise ValueError(
+                f"the ranks would stop waiting before the engine's timeout of "
+                f"{self.engine.timeout:g} s is over. Raise timeout, or lower engine.timeout."
+            )
+
+    def load_task(self) -> tuple[list[Any], Reward]:
+        """The prompts' records and the reward function."""
+        assert self.prompts is not None and self.reward is not None
+        vocab_size = Checkpoint(self.model).gpt["vocab_size"]
+        return read_prompts(self.prompts, vocab_size), import_reward(self.reward)
 
     def _check_rollout(self, rollout: Rollout) -> None:
         if rollout.reward is None:
@@ -129,5 +194,15 @@ class TrainJob(Job):
 def read_train_job(path: Path) -> TrainJob:
     """Inputs are relative to the config file, and outputs to the working directory."""
     job = load_settings(TrainJob, path)
-    rollouts = [path.parent / name.expanduser() for name in job.rollouts]
-    return dataclasses.replace(job, model=path.parent / job.model.expanduser(), rollouts=rollouts)
+
+    def beside(name: Path) -> Path:
+        return path.parent / name.expanduser()
+
+    source, _, function = (job.reward or "").rpartition(":")
+    return dataclasses.replace(
+        job,
+        model=beside(job.model),
+        rollouts=list(map(beside, job.rollouts)),
+        prompts=None if job.prompts is None else beside(job.prompts),
+        reward=f"{beside(Path(source))}:{function}" if source.endswith(".py") else job.reward,
+    )

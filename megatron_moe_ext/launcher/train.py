@@ -1,68 +1,75 @@
-"""`moe-ext train`: clipped GRPO steps on saved rollouts. Copy this loop into your own launcher."""
+"""`moe-ext train`: GRPO on a live engine or on saved rollouts, with the public API alone."""
 
-import functools
-import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import torch
-from megatron.core import dist_checkpointing
+import numpy as np
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.launcher import logprobs
-from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
-from megatron_moe_ext.launcher.checkpoint import Checkpoint
-from megatron_moe_ext.launcher.grpo import advantages, clipped_loss
-from megatron_moe_ext.launcher.model import build_model, build_optimizer
-from megatron_moe_ext.launcher.passes import forward_backward, score, sum_over_ranks
+from megatron_moe_ext.launcher.grpo import advantages
+from megatron_moe_ext.launcher.policy import Policy
+from megatron_moe_ext.launcher.saving import save_for_megatron
 from megatron_moe_ext.launcher.settings import TrainJob
+from megatron_moe_ext.launcher.vllm import VLLM
+
+Logs = Iterator[dict[str, float]]
 
 
 def run(job: TrainJob, emit: Callable[..., None]) -> None:
-    checkpoint = Checkpoint(job.model)
-    data = Dataset(job.load_rollouts(checkpoint), job)
-    ext.apply_patches(job.plugin)
-    model, optimizer = build_optimizer(job, build_model(job, checkpoint))
-    moe = ext.attach(model)
-
-    def routing(batch: MicroBatch) -> Any:
-        return moe.live(batch.lengths) if job.mode == "off" else moe.replay(batch.routes)
-
-    # The old policy's log-probs. R3 replays the engine's routes here too; R2 records its own.
-    emit("progress", text="Scoring the old policy", done=0, total=job.steps)
-    members, size = range(len(data.rollouts)), job.batch_size or len(data.rollouts)
-    minibatches = [data.micro_batches(members[i : i + size]) for i in members[::size]]
-    first_pass = (lambda batch: moe.record(batch.lengths)) if job.mode == "r2" else routing
-    advantage = advantages(data.rollouts).to(torch.cuda.current_device())
-    old_logprobs = torch.zeros_like(advantage)
-    for batches in minibatches[: job.steps]:
-        with moe.step():  # checks the agreement before any weight changes
-            scored, recorded = score(model, moe, data, batches, first_pass, job.temperature)
-        old_logprobs += scored
-        for batch, routes in recorded.items():
-            batch.routes = routes
-
-    def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> Any:
-        batch = next(batches)
-        loss = functools.partial(clipped_loss, batch.places, old_logprobs, advantage, job.clip)
-        with routing(batch):
-            return logprobs.forward(chunk, batch, [job.temperature]), loss
-
-    for step, batches in zip(range(job.steps), itertools.cycle(minibatches)):
-        emit("progress", text="Training", done=step, total=job.steps)
-        optimizer.zero_grad()
-        for chunk in model:
-            chunk.zero_grad_buffer()
-        with moe.step() as report:
-            results = forward_backward(forward_step, model, batches)
-        _, grad_norm, _ = optimizer.step()
-
-        totals = sum((result["totals"] for result in results), advantage.new_zeros(3))
-        loss, clipped, tokens = sum_over_ranks(totals).tolist()
-        log = {"loss": loss / max(tokens, 1), "clip_fraction": clipped / max(tokens, 1)}
-        emit("step", step=step, **log, grad_norm=float(grad_norm), **report.metrics())
-
+    policy = Policy(**job.policy_arguments(), lr=job.lr)
+    for log in (_on_saved_rollouts if job.engine is None else _on_live_engine)(job, policy, emit):
+        done = policy.moe.step_number - job.plugin.first_step
+        emit("step", step=done - 1, **log)
+        emit("progress", text="Training", done=done, total=job.steps)
+        if job.checkpoint_path and (done % job.checkpoint_interval == 0 or done == job.steps):
+            policy.save(job.checkpoint_path)
+    if job.export is not None:
+        policy.export(job.export)
     if job.save is not None:
-        state = {f"model{i}": c.module.sharded_state_dict() for i, c in enumerate(model)}
-        dist_checkpointing.save(state, str(job.save))
-    moe.detach()
+        save_for_megatron(policy.model, job.save)
+    policy.close()
+
+
+def _on_live_engine(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> Logs:
+    assert job.engine is not None
+    prompts, reward = job.load_task()
+    engine = VLLM(policy=policy, **vars(job.engine))
+    steps, size = _steps_left(job, policy, emit), job.prompts_per_step
+    engine.update_weights()
+    for step in steps:
+        batch = [prompts[i % len(prompts)] for i in range(step * size, (step + 1) * size)]
+        rollouts = engine.generate(
+            batch,
+            reward,
+            n=job.samples_per_prompt,
+            max_tokens=job.max_tokens,
+            seed=[job.seed, step],
+        )
+        old = policy.score(rollouts, job.mode, observe=True)
+        log = policy.check(old, max_k3=job.max_k3)
+        log |= policy.train(old, advantages(rollouts), clip=job.clip)
+
+        log["reward"] = float(np.mean([item.reward or 0 for item in rollouts]))
+        engines_routes = [item.routes for item in rollouts]
+        log["engine_agreement"] = ext.route_agreement(old.own_routes or [], engines_routes)
+        yield log
+        engine.update_weights()
+
+
+def _on_saved_rollouts(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> Logs:
+    rollouts = job.load_rollouts()
+    size, advantage = job.batch_size or len(rollouts), advantages(rollouts)
+    parts = [slice(start, start + size) for start in range(0, len(rollouts), size)][: job.steps]
+    # The old policy is the model as it was loaded, so this comes before any resume.
+    emit("progress", text="Scoring the old policy", done=0, total=job.steps)
+    old = [policy.score(rollouts[part], job.mode) for part in parts]
+    for step in _steps_left(job, policy, emit):
+        turn = step % len(parts)
+        yield policy.train(old[turn], advantage[parts[turn]], clip=job.clip)
+
+
+def _steps_left(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> range:
+    """A step's number decides its data and its seed, so a resumed run needs nothing else."""
+    done = policy.resume(job.checkpoint_path) - job.plugin.first_step if job.checkpoint_path else 0
+    if done:
+        emit("note", text=f"Resuming from {job.checkpoint_path}, after {done} steps.")
+    return range(done, job.steps)

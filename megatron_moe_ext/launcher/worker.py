@@ -1,7 +1,6 @@
 """One rank of a launch."""
 
 import contextlib
-import datetime
 import json
 import os
 import pickle
@@ -16,9 +15,9 @@ from typing import Any, TextIO
 import torch
 import torch.distributed as dist
 
-from megatron_moe_ext import cpu
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import atomic_path
+from megatron_moe_ext.launcher import compare, train, world
 from megatron_moe_ext.launcher.settings import Job, TrainJob
 
 
@@ -46,27 +45,14 @@ def run_rank(jobs: Sequence[Job], on_event: Callable[[dict[str, Any]], None]) ->
         emit("note", text=f"Warning: {message}") if category is MoeExtWarning else None
     )
     with contextlib.redirect_stdout(library_output):
-        gpu = torch.cuda.is_available()
-        if gpu:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # fp32 must mean fp32
-        else:
+        if not torch.cuda.is_available():
             emit("note", text="Not using a GPU: running Megatron on the CPU, over gloo.")
-            cpu.enable()
-        timeout = datetime.timedelta(seconds=jobs[0].timeout)
-        dist.init_process_group("nccl" if gpu else "gloo", timeout=timeout)
-
-        from megatron.core import parallel_state
-
-        from megatron_moe_ext.launcher import compare, train
-
+        world.join(jobs[0].timeout)
         for job in jobs:
             if isinstance(job, TrainJob):
                 train.run(job, emit)
             else:
                 compare.run(job, emit)
-            dist.barrier()
-            parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """`moe-ext demo`, `replay` and `train` as a user starts them, with real torchrun."""
 
+import dataclasses
 import gzip
 import json
 import shutil
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import megatron_moe_ext as ext
 from megatron_moe_ext.cli import main
 from megatron_moe_ext.launcher.settings import read_train_job
-from tests.support import commands, data
+from tests.support import commands, data, jobs
 
 MOE_EXT = ["-m", "megatron_moe_ext"]
 MODEL, ROLLOUTS = data.MODELS["qwen3moe_dense0"], data.rollouts_file("qwen3moe_dense0", "bf16")
@@ -108,16 +109,21 @@ def test_one_ranks_error_ends_the_launch_with_its_message(tmp_path):
     assert f"has no tensor {name}.up_proj.weight" in err.splitlines()[-1]
 
 
-def test_a_killed_rank_ends_the_launch(tmp_path):
-    (tmp_path / "long.yaml").write_text(CONFIG + "steps: 100000\nparallel: {ep: 2}")
+def test_a_killed_rank_ends_the_launch_and_the_run_resumes(tmp_path):
+    settings = f"lr: 1e-3\nbatch_size: 8\ncheckpoint_path: {tmp_path}\ncheckpoint_interval: 1\n"
+    (tmp_path / "long.yaml").write_text(CONFIG + settings + "steps: 100000\nparallel: {ep: 2}")
     process = commands.start(*MOE_EXT, "train", tmp_path / "long.yaml")
-    assert process.stdout.readline().startswith("step 0")
+    assert [process.stdout.readline()[:6] for _ in range(2)] == ["step 0", "step 1"]
     [torchrun] = psutil.Process(process.pid).children()
     workers = torchrun.children()
     workers[-1].kill()
     _, err = commands.finish(process, code=1)
     assert "Error: Rank" in err or "Error: A rank died" in err
     assert not psutil.wait_procs(workers, timeout=10)[1]
+    done = max(int(path.name.removeprefix("step-")) for path in tmp_path.glob("step-*"))
+    job = dataclasses.replace(read_train_job(tmp_path / "long.yaml"), steps=max(done + 2, 3))
+    resumed, whole = jobs.run(job, dataclasses.replace(job, checkpoint_path=None))
+    assert resumed == whole[done:]
 
 
 def refusal(*arguments):
@@ -134,7 +140,7 @@ def refusal(*arguments):
         ("plugin: {spare_experts: 1}", "spare_experts_per_rank"),
         ("mode: r4", "mode"),
         ("temperature: 0", "temperature"),
-        ("max_k3: 1", "max_k3"),
+        ("max_k3: 0", "max_k3"),
         ("lr: fast", "lr"),
         ("parallel: {ep: 3}", "ep = 3 does not divide the 16 experts"),
         ("parallel: {pp: 3}", "does not divide the 4 layers"),
@@ -183,7 +189,7 @@ def test_missing_inputs(tmp_path):
 def test_configs_as_people_save_them(tmp_path):
     text = CONFIG + "lr: 1e-6\nmode: off\nparallel:\n  ep: 2\n"
     settings = dict(model=str(MODEL), rollouts=[str(ROLLOUTS)], lr=1e-6, mode="off")
-    jobs = []
+    read = []
     for name, content in {
         "plain.yaml": text.encode(),
         "a b é.YML": ("\ufeff\n" + text.replace("\n", "\r\n\r\n")).encode(),
@@ -192,9 +198,9 @@ def test_configs_as_people_save_them(tmp_path):
         "pretty.JSON": json.dumps(settings | {"parallel": {"ep": 2}}, indent="\t").encode(),
     }.items():
         (tmp_path / name).write_bytes(content)
-        jobs.append(read_train_job(tmp_path / name))
-    assert all(job == jobs[0] for job in jobs)
-    assert (jobs[0].lr, jobs[0].mode, jobs[0].parallel.ep) == (1e-6, "off", 2)
+        read.append(read_train_job(tmp_path / name))
+    assert all(job == read[0] for job in read)
+    assert (read[0].lr, read[0].mode, read[0].parallel.ep) == (1e-6, "off", 2)
 
 
 def test_the_released_train_config(tmp_path):

@@ -11,9 +11,10 @@ from tests.support.data import ROOT
 import pytest
 
 import megatron_moe_ext as ext
+from megatron_moe_ext import launcher
 from megatron_moe_ext.compat import layouts, swift
 from megatron_moe_ext.config import resolve_config
-from megatron_moe_ext.launcher.settings import Parallel, TrainJob
+from megatron_moe_ext.launcher.settings import EngineSettings, Parallel, TrainJob
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TRAINERS = ROOT / "docs" / "trainers.md"
@@ -52,8 +53,8 @@ def test_the_readmes_integration_example_runs():
 
 
 def test_every_setting_is_documented():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    kinds = (ext.Config, ext.PlacementConfig, TrainJob, Parallel)
+    manual = "".join((ROOT / f"docs/{n}.md").read_text() for n in ("configuration", "launcher"))
+    kinds = (ext.Config, ext.PlacementConfig, TrainJob, Parallel, EngineSettings)
     keys = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     assert [key for key in keys if f"`{key}`" not in manual] == []
     assert resolve_config(ROOT / "configs" / "plugin.yaml").placement.num_ranks == 8
@@ -61,7 +62,7 @@ def test_every_setting_is_documented():
 
 def public_names():
     """Each exported name, and the public members of each exported class."""
-    for module in (ext, ext.cpu, layouts, swift):
+    for module in (ext, ext.cpu, launcher, layouts, swift):
         for name in module.__all__:
             yield name
             item = getattr(module, name)

@@ -48,11 +48,11 @@ def _files(folder):
 def _export_train_export(source, target, layout):
     """The log-probs before and after one step, and the step's gradient norm."""
     job, checkpoint = _job(source, TrainJob, parallel=layout, lr=1e-2), Checkpoint(source)
-    data = Dataset(_job(source).load_rollouts(checkpoint), job)
+    data = Dataset(_job(source).load_rollouts(), job)
     chunks = build_model(job, checkpoint)
     export_weights(chunks, checkpoint, target / "loaded")
-    model, optimizer = build_optimizer(job, chunks)
-    moe, batches = ext.attach(model), data.micro_batches([0])
+    model, optimizer = build_optimizer(chunks, job.lr)
+    moe, batches = ext.attach(model), data.micro_batches()
 
     def live(batch):
         return moe.live(batch.lengths)

@@ -68,7 +68,7 @@ class Bench:
     def __init__(self, model=QWEN, kind="bf16", plugin=None, **settings):
         self.job = jobs.replay_job(model, kind, micro_batch_size=16, **settings)
         checkpoint = Checkpoint(self.job.model)
-        self.rollouts = self.job.load_rollouts(checkpoint)
+        self.rollouts = self.job.load_rollouts()
         self.model, self.plugin = build_model(self.job, checkpoint), plugin or {}
         self.restart()
 
@@ -78,7 +78,7 @@ class Bench:
         self.moe = ext.attach(self.model)
 
     def step(self, rollouts, prompts=True):
-        batches = Dataset(rollouts, self.job).micro_batches(range(len(rollouts)))
+        batches = Dataset(rollouts, self.job).micro_batches()
 
         def forward_step(batches, chunk):
             batch = next(batches)

@@ -90,7 +90,7 @@ def test_a_long_rollout_gives_stock_results_without_whole_logits_or_scores():
         job, ids = jobs.train_job(micro_batch_size=1), np.tile(np.arange(4), (length, 3, 1))
         tokens = np.random.default_rng(0).integers(256, size=length)
         [model] = build_model(job, Checkpoint(job.model))
-        [batch] = Dataset([ext.Rollout(tokens, 9, None, ext.Routes(ids))], job).micro_batches([0])
+        [batch] = Dataset([ext.Rollout(tokens, 9, None, ext.Routes(ids))], job).micro_batches()
         logprobs._LOGITS_PER_PIECE = piece * 256
         with Shapes() as ours:
             found = logprobs.forward(model, batch, [0.7])[:, 0]

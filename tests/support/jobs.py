@@ -4,7 +4,6 @@ from tests.support import data, ranks
 
 # isort: split
 import yaml
-from megatron.core import parallel_state
 
 from megatron_moe_ext.launcher import compare, train
 from megatron_moe_ext.launcher.settings import Job, TrainJob
@@ -34,8 +33,7 @@ def _run_all(jobs):
 
 
 def _run(job):
-    events = {"step": [], "replay": [], "progress": []}
+    events = {"step": [], "replay": [], "progress": [], "note": []}
     trains = isinstance(job, TrainJob)
     (train if trains else compare).run(job, lambda event, **fields: events[event].append(fields))
-    parallel_state.destroy_model_parallel()
     return events["step"] if trains else next(iter(events["replay"]), None)

@@ -15,6 +15,7 @@ import torch
 from click.testing import CliRunner
 
 import megatron_moe_ext as ext
+from megatron_moe_ext import launcher
 from megatron_moe_ext.cli import main
 from tests.support import commands, data, ranks  # noqa: F401  (ranks lets Megatron be imported)
 
@@ -97,6 +98,23 @@ COMPAT = {
     "swift:RouterReplayHelper.is_replay_forward_action": "tf_config, vp_rank=None",
     "swift:RouterReplayHelper.is_replay_backward_action": "tf_config, vp_rank=None",
 }
+LAUNCHER = {
+    "Policy": """model, *, parallel=None, dtype='fp32', lr=None, temperature=1.0,
+        micro_batch_size=2, plugin=None, timeout=600""",
+    "Policy.score": """self, rollouts, mode='r3', *, observe=False, temperatures=None, mask=None,
+        progress=None""",
+    "Policy.check": "self, scores, *, max_k3=0.005",
+    "Policy.train": "self, old, advantages, *, clip=0.2",
+    "Policy.export": "self, folder",
+    "Policy.save": "self, folder",
+    "Policy.resume": "self, folder",
+    "Policy.close": "self",
+    "Scores": "rollouts, mode, logprobs, own_routes, report",
+    "advantages": "rollouts",
+    "VLLM": "url, policy, *, timeout=300, weights_path=None",
+    "VLLM.generate": "self, prompts, reward=None, *, n=1, max_tokens=256, seed=0",
+    "VLLM.update_weights": "self",
+}
 
 # Each command's shortest call, and its options as `describe` writes them.
 COMMANDS = {
@@ -142,6 +160,12 @@ def test_compat_signature(path):
     module = importlib.import_module(f"megatron_moe_ext.compat.{module}")
     assert name.partition(".")[0] in module.__all__
     assert_compatible(attrgetter(name)(module), COMPAT[path])
+
+
+@pytest.mark.parametrize("name", LAUNCHER)
+def test_launcher_signature(name):
+    assert name.partition(".")[0] in launcher.__all__
+    assert_compatible(attrgetter(name)(launcher), LAUNCHER[name])
 
 
 def test_attributes_and_returned_types():

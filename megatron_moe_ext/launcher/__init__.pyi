@@ -1,0 +1,4 @@
+from .grpo import advantages as advantages
+from .policy import Policy as Policy
+from .policy import Scores as Scores
+from .vllm import VLLM as VLLM

@@ -1,0 +1,209 @@
+"""A live inference engine that samples from a `Policy` and follows its weights.
+
+`Engine` holds what any engine needs. A subclass speaks one server's protocol.
+"""
+
+import dataclasses
+import http.client
+import json
+import shutil
+import tempfile
+import time
+import urllib.parse
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.files import PathLike, require_writable
+from megatron_moe_ext.launcher.policy import Policy
+from megatron_moe_ext.launcher.settings import EngineSettings
+from megatron_moe_ext.launcher.task import Reward, prompt_of, reward_of
+from megatron_moe_ext.launcher.world import on_first_rank
+from megatron_moe_ext.routes.rollout import Rollout
+from megatron_moe_ext.settings import load_settings
+
+_HEADERS = {"Content-Type": "application/json"}
+_REQUESTS_AT_ONCE = 256
+_PROBE_TOKENS = 130  # A prefix cache holds whole blocks, of up to 128 tokens.
+_MOVED = 1e-4  # the median change in the trainer's log-probs that an engine in bf16 must show
+
+
+@dataclasses.dataclass
+class Reply:
+    rollouts: list[Rollout]
+    texts: list[str]
+    cached_tokens: int  # of the prompt, which the prefix cache served
+
+
+class Engine(ABC):
+    """Like a `Policy`, it is made and called on every rank. Only rank 0 talks to the server.
+
+    Args:
+        url: The server's address, such as `http://127.0.0.1:8000`.
+        timeout: The seconds that one batch of rollouts or one weight update may take.
+        weights_path: A folder that the server can read too. The default is a temporary one.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        policy: Policy,
+        *,
+        timeout: float = 300,
+        weights_path: PathLike | None = None,
+    ) -> None:
+        given = {"url": url, "timeout": timeout, "weights_path": weights_path}
+        self._settings, self._policy = load_settings(EngineSettings, given), policy
+        self._step: int | None = None  # the policy's at the last update
+        self._deadline = 0.0
+        self._probe, self._answer = self._ask(self._connect)
+        self._trainers_answer: np.ndarray | None = None
+
+    def generate(
+        self,
+        prompts: Sequence[Mapping[str, Any]],
+        reward: Reward | None = None,
+        *,
+        n: int = 1,
+        max_tokens: int = 256,
+        seed: int | Sequence[int] = 0,
+    ) -> list[Rollout]:
+        """`n` rollouts of each prompt, with routes and log-probs, at the policy's temperature.
+
+        Args:
+            prompts: Records with `prompt_token_ids`, or with text under `prompt`.
+            reward: Is called as `reward(record, token_ids, text)` with what was generated.
+            seed: One or more whole numbers. Vary it from step to step.
+        """
+        inputs = [prompt_of(record, f"prompt {i}") for i, record in enumerate(prompts)]
+        n, max_tokens = whole_number("n", n), whole_number("max_tokens", max_tokens)
+        entropy = [whole_number("seed", part, 0) for part in np.atleast_1d(seed).tolist()]
+        seeds = np.random.SeedSequence(entropy).generate_state(len(inputs)).tolist()
+        if self._step != self._policy.moe.step_number:
+            warnings.warn(
+                "The engine generates with stale weights: the weight update was skipped. Call "
+                "update_weights() before the first generate(), and after training.",
+                MoeExtWarning,
+                stacklevel=2,
+            )
+
+        def sample(prompt: str | list[int], seed: int) -> Reply:
+            return self._sample(prompt, n, max_tokens, self._policy.temperature, seed)
+
+        def sample_all() -> list[Rollout]:
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                replies = list(pool.map(sample, inputs, seeds))
+            rollouts = []
+            for i, (record, reply) in enumerate(zip(prompts, replies, strict=True)):
+                for j, (item, text) in enumerate(zip(reply.rollouts, reply.texts, strict=True)):
+                    tokens = item.token_ids[item.prompt_length :].tolist()
+                    value = None if reward is None else reward_of(reward, record, tokens, text)
+                    name = f"sample {j} of prompt {i}"
+                    rollouts.append(dataclasses.replace(item, reward=value, name=name))
+            return rollouts
+
+        rollouts: list[Rollout] = self._ask(sample_all)
+        return rollouts
+
+    def update_weights(self) -> None:
+        """Hand over the policy's weights, reset the prefix cache, and prove that both took.
+
+        One step's change hides in the rounding between engine and trainer. So the proof compares
+        the engine with itself, on a fixed prompt that it has answered before.
+        """
+        folder = on_first_rank(self._new_folder)
+        try:
+            self._policy.export(folder / "model")
+            self._ask(lambda: self._load(folder / "model"))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        reply: Reply = self._ask(lambda: self._answer_to(self._probe))
+        if reply.cached_tokens:
+            raise self._error(
+                f"did not reset its prefix cache: it served {reply.cached_tokens} tokens that the "
+                "old weights had computed. Send all requests straight to one server"
+            )
+        [answer] = reply.rollouts
+        whole = dataclasses.replace(answer, prompt_length=1, logprobs=None)
+        logprobs = self._policy.score([whole], "off").logprobs[: len(self._probe) - 1]
+        unchanged = np.array_equal(np.asarray(answer.logprobs), self._answer)
+        if self._trainers_answer is None or not unchanged:
+            self._answer, self._trainers_answer = answer.logprobs, logprobs
+        elif (moved := np.median(np.abs(logprobs - self._trainers_answer))) > _MOVED:
+            raise self._error(
+                "did not take the weight update: its log-probs are the same bit for bit, and the "
+                f"trainer's have moved by {moved:.1e}. Look in its log, and send all requests "
+                "straight to one server"
+            )
+        self._step = self._policy.moe.step_number
+
+    def _connect(self) -> tuple[list[int], np.ndarray | None]:
+        """The probe and its log-probs. Getting them checks the server, before it is changed."""
+        length = min(_PROBE_TOKENS, self._check_server() - 4)
+        probe = np.random.default_rng(0).integers(128, size=length).tolist()
+        return probe, self._answer_to(probe).rollouts[0].logprobs
+
+    def _answer_to(self, probe: list[int]) -> Reply:
+        return self._sample(probe, n=1, max_tokens=4, temperature=1.0, seed=0)
+
+    def _new_folder(self) -> Path:
+        parent = self._settings.weights_path or tempfile.gettempdir()
+        require_writable(parent)
+        folder = Path(tempfile.mkdtemp(prefix="moe-ext-weights-", dir=parent)).resolve()
+        if self._settings.weights_path:
+            folder.chmod(0o755)  # the server may be another user's
+        return folder
+
+    def _ask(self, requests: Any) -> Any:
+        """Make these requests on rank 0, within one timeout."""
+        self._deadline = time.monotonic() + self._settings.timeout
+        return on_first_rank(requests)
+
+    def _request(self, method: str, path: str, body: object = None, *, remedy: str) -> Any:
+        """The decoded reply. http.client follows neither a proxy nor a redirect."""
+        url = urllib.parse.urlsplit(self._settings.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        connection = kind(url.netloc, timeout=max(self._deadline - time.monotonic(), 1e-3))
+        try:
+            content = None if body is None else json.dumps(body).encode()
+            connection.request(method, url.path + path, content, _HEADERS)
+            response = connection.getresponse()
+            text = response.read().decode(errors="replace")
+        except TimeoutError:
+            raise self._error(
+                f"did not answer {path} within {self._settings.timeout:g} s. Raise the engine's "
+                "timeout, or look in its log"
+            ) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise self._error(f"cannot be reached ({error}). Start it, or check the url") from None
+        finally:
+            connection.close()
+        try:
+            if response.status == 200:
+                return json.loads(text or "{}")
+        except ValueError:
+            pass
+        raise self._error(f"answered {path} with HTTP {response.status}: {text:.400}. {remedy}")
+
+    def _error(self, text: str) -> MoeExtError:
+        return MoeExtError(f"The engine at {self._settings.url} {text}.")
+
+    @abstractmethod
+    def _check_server(self) -> int:
+        """Raise unless the server is fit for the loop. Returns its longest sequence."""
+
+    @abstractmethod
+    def _sample(
+        self, prompt: str | list[int], n: int, max_tokens: int, temperature: float, seed: int
+    ) -> Reply: ...
+
+    @abstractmethod
+    def _load(self, folder: Path) -> None:
+        """Load a Hugging Face folder, and reset the prefix cache."""

@@ -1,0 +1,268 @@
+"""A Hugging Face checkpoint in a parallel layout: score, train, save.
+
+Shapes: B rollouts, N generated tokens in all of them, in order; t temperatures.
+Modules that need Megatron are imported inside the methods, after `join` has chosen the backend.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.checks import number_array
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.files import PathLike
+from megatron_moe_ext.launcher import saving, world
+from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.launcher.grpo import clipped_loss
+from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, check_rollouts
+from megatron_moe_ext.routes.verdict import MAX_K3
+from megatron_moe_ext.settings import load_settings
+
+if TYPE_CHECKING:
+    from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scores:
+    """What `Policy.score` found. It is the same on every rank.
+
+    Attributes:
+        logprobs: `[N]`, or `[N, t]` for a list of temperatures.
+        own_routes: The router's own top-k for each rollout, in R2 or with `observe`.
+        report: The pass's agreement and expert load.
+    """
+
+    rollouts: list[ext.Rollout]
+    mode: Mode
+    logprobs: np.ndarray
+    own_routes: list[ext.Routes] | None
+    report: "ext.StepReport"
+
+
+class Policy:
+    """Every rank makes one, and calls its methods in the same order with the same arguments.
+
+    The arguments are the keys of `moe-ext train`. Without `lr` there is no optimizer, and the
+    policy only scores. Starts `torch.distributed` if the caller has not.
+
+    Attributes:
+        model: This rank's Megatron chunks.
+        optimizer: Megatron's distributed Adam, or None.
+        shape: The model's layers and experts.
+    """
+
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        parallel: Mapping[str, object] | Parallel | None = None,
+        dtype: str = "fp32",
+        lr: float | None = None,
+        temperature: float = 1.0,
+        micro_batch_size: int = 2,
+        plugin: Mapping[str, object] | ext.Config | None = None,
+        timeout: float = 600,
+    ) -> None:
+        given: dict[str, object] = dict(model=model, parallel=parallel or {}, dtype=dtype)
+        given |= dict(temperature=temperature, micro_batch_size=micro_batch_size)
+        given |= dict(plugin=plugin or {}, timeout=timeout)
+        self._setup = setup = load_settings(Setup, given)
+        if lr is not None:
+            _require_positive("lr", lr)
+        world.join(setup.timeout)
+        from megatron_moe_ext.launcher.model import build_model, build_optimizer
+
+        self._checkpoint = Checkpoint(setup.model)
+        setup.parallel.check(self._checkpoint, dist.get_world_size())
+        ext.apply_patches(None if plugin is None else setup.plugin)
+        self.shape: ext.ModelShape = self._checkpoint.shape
+        self.model: list[Any] = build_model(setup, self._checkpoint)
+        self.optimizer: Any = None
+        if lr is not None:
+            self.model, self.optimizer = build_optimizer(self.model, lr)
+        self._warned: set[str] = set()
+
+    @property
+    def moe(self) -> "ext.MoeHandle":
+        """The plugin's handle. The model is attached on first use."""
+        return ext.attach(self.model)
+
+    @property
+    def temperature(self) -> float:
+        """What the logits are divided by."""
+        return self._setup.temperature
+
+    def score(
+        self,
+        rollouts: Sequence[ext.Rollout],
+        mode: Mode = "r3",
+        *,
+        observe: bool = False,
+        temperatures: Sequence[float] | None = None,
+        mask: ArrayLike | None = None,
+        progress: Callable[..., None] | None = None,
+    ) -> Scores:
+        """The log-prob of each generated token under the present weights.
+
+        Args:
+            mode: `r3` replays the rollouts' routes. `r2` and `off` take the router's own top-k,
+                which `r2` records for `train`.
+            observe: Keep the router's own top-k in any mode.
+            temperatures: Give a column for each of these, in place of the policy's temperature.
+            mask: `[N]` bool. The other tokens are skipped, and get 0.
+            progress: Is called with `done` and `total` before each micro-batch.
+        """
+        from megatron_moe_ext.launcher import passes
+
+        if mode not in ("r3", "r2", "off"):
+            raise MoeExtError(f"mode is {mode!r}. Pass 'r3', 'r2' or 'off'.")
+        for value in temperatures or ():
+            _require_positive("A temperature", value)
+        rollouts, moe, observe = list(rollouts), self.moe, observe or mode == "r2"
+        data = self._dataset(rollouts)
+        batches = data.micro_batches()
+        if mask is not None:
+            wanted = _one_each(
+                "mask", np.multiply(mask, 1), len(data.owners), "generated token"
+            ).bool()
+            for batch in batches:
+                batch.target[~wanted[batch.target]] = -1
+
+        def routing(batch: "MicroBatch") -> Any:
+            if mode == "r3":
+                return moe.replay(batch.routes, observe=observe, **batch.samples)
+            return (moe.record if observe else moe.live)(batch.lengths)
+
+        with moe.step() as report:  # an alarm comes before any weight changes
+            logprobs, own = passes.score(
+                self.model, moe, data, batches, routing, temperatures or self.temperature, progress
+            )
+        return Scores(rollouts, mode, logprobs.cpu().numpy(), own if observe else None, report)
+
+    def check(self, scores: Scores, *, max_k3: float = MAX_K3) -> dict[str, float]:
+        """The `mismatch_metrics` of `scores` against the engine's log-probs.
+
+        Past `max_k3` it names the likely cause, in one warning, or in an error if the `plugin`
+        is `strict`.
+        """
+        engine = [item.logprobs for item in scores.rollouts if item.logprobs is not None]
+        if len(engine) < len(scores.rollouts):
+            raise MoeExtError("Some rollouts have no logprobs. Ask the engine for them.")
+        verdict = ext.diagnose_logprobs(
+            np.split(scores.logprobs, np.cumsum([len(row) for row in engine])[:-1]),
+            engine,
+            agreement=scores.report.metrics()["moe/agreement"] if scores.mode == "r3" else None,
+            temperature=self.temperature,
+            max_k3=max_k3,
+        )
+        for found in verdict["findings"]:
+            message = (
+                f"Step {self.moe.step_number}: the engine's log-probs are not the trainer's. "
+                f"Likely cause: {found['cause']}. {found['evidence']} {found['remedy']}"
+            )
+            if self._setup.plugin.strict:
+                raise MoeExtError(message)
+            if found["cause"] not in self._warned:
+                self._warned.add(found["cause"])
+                warnings.warn(message, MoeExtWarning, stacklevel=2)
+        return ext.mismatch_metrics(scores.logprobs, np.concatenate(engine))
+
+    def train(self, old: Scores, advantages: ArrayLike, *, clip: float = 0.2) -> dict[str, float]:
+        """One optimizer step on the clipped objective, routed as `old` was. Returns its metrics.
+
+        `old` holds the old policy's log-probs, and `advantages` `[B]` one for each rollout.
+        """
+        from megatron_moe_ext.launcher import logprobs, passes
+
+        optimizer, moe = self._require_optimizer(), self.moe
+        _require_positive("clip", clip)
+        if not isinstance(old, Scores) or old.logprobs.ndim != 1:
+            raise MoeExtError("train() takes the result of score(rollouts, mode). Pass that.")
+        data = self._dataset(old.rollouts, old.own_routes if old.mode == "r2" else None)
+        advantage = _one_each("advantages", advantages, len(old.rollouts), "rollout")[data.owners]
+        old_logprobs = advantage.new_tensor(old.logprobs)
+
+        def forward_step(batches: Any, chunk: Any) -> Any:
+            batch = next(batches)
+            loss = partial(clipped_loss, batch.places, old_logprobs, advantage, clip)
+            replay = partial(moe.replay, batch.routes, **batch.samples)
+            with moe.live(batch.lengths) if old.mode == "off" else replay():
+                return logprobs.forward(chunk, batch, [self.temperature]), loss
+
+        optimizer.zero_grad()
+        for chunk in self.model:
+            chunk.zero_grad_buffer()
+        with moe.step() as report:
+            results = passes.forward_backward(forward_step, self.model, data.micro_batches())
+        grad_norm = float(optimizer.step()[1])
+        if not math.isfinite(grad_norm):  # or the next checkpoint would replace a good one
+            raise MoeExtError(
+                f"The gradient's norm is {grad_norm} in step {moe.step_number - 1}, so the weights "
+                "are spoilt. Resume from the last checkpoint with a lower lr."
+            )
+        totals = sum((result["totals"] for result in results), advantage.new_zeros(3))
+        loss, clipped, tokens = passes.sum_over_ranks(totals).tolist()
+        log = {"loss": loss / max(tokens, 1), "clip_fraction": clipped / max(tokens, 1)}
+        return log | {"grad_norm": grad_norm} | report.metrics()
+
+    def export(self, folder: PathLike) -> None:
+        """Write the weights as a Hugging Face folder, which must be new or empty."""
+        from megatron_moe_ext.launcher.export import export_weights
+
+        export_weights(self.model, self._checkpoint, folder)
+
+    def save(self, folder: PathLike) -> None:
+        """Add a checkpoint for `resume` to `folder`. Once it is whole, the one before goes."""
+        saving.save(Path(folder), self._state())
+
+    def resume(self, folder: PathLike) -> int:
+        """Load the last checkpoint in `folder`, if any. Returns the number of the next step."""
+        saving.load(Path(folder), self._state())
+        return self.moe.step_number
+
+    def close(self) -> None:
+        """Finish the plugin's files and free Megatron's groups, so that another policy can load."""
+        from megatron.core import parallel_state
+
+        self.moe.detach()
+        dist.barrier()
+        parallel_state.destroy_model_parallel()
+
+    def _state(self) -> saving.State:
+        return saving.State(self.model, self._require_optimizer(), self.moe, self._setup)
+
+    def _require_optimizer(self) -> Any:
+        if self.optimizer is None:
+            raise MoeExtError("This policy has no optimizer. Pass lr to Policy().")
+        return self.optimizer
+
+    def _dataset(
+        self, rollouts: list[ext.Rollout], routes: list[ext.Routes] | None = None
+    ) -> "Dataset":
+        from megatron_moe_ext.launcher.batches import Dataset
+
+        check_rollouts(rollouts, self._checkpoint)
+        return Dataset(rollouts, self._setup, routes)
+
+
+def _require_positive(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise MoeExtError(f"{name} is {value!r:.40}. Pass a number above 0.")
+
+
+def _one_each(name: str, values: ArrayLike, count: int, what: str) -> torch.Tensor:
+    """`[count]` fp32 on the device."""
+    array = number_array(name, values)
+    if array.shape != (count,) or not np.isfinite(array).all():
+        raise MoeExtError(f"Pass {name} as {count} finite values, one for each {what}.")
+    return torch.tensor(array.tolist(), dtype=torch.float32, device=torch.cuda.current_device())

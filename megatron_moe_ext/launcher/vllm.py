@@ -1,0 +1,83 @@
+"""vLLM's HTTP interface, as of 0.30."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.launcher.engine import Engine, Reply
+from megatron_moe_ext.routes.read import parse_rollouts
+
+_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
+# The server would fill these in from the model's generation_config.json.
+_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class VLLM(Engine):
+    """A running `vllm serve`. docs/launcher.md has the flags that it needs."""
+
+    def _check_server(self) -> int:
+        remedy = "Give the address of a vLLM server, without /v1"
+        try:
+            card = self._request("GET", "/v1/models", remedy=remedy)["data"][0]
+            self._name, longest = card["id"], int(card["max_model_len"])
+        except (LookupError, TypeError):
+            raise self._error(f"lists no model as vLLM does. {remedy}") from None
+        self._reset_cache()
+        if self._policy.temperature != 1:
+            # With one token left to choose from, only a processed log-prob is 0.
+            [rollout] = self._sample([0], 1, 4, 1.0, 0, top_k=1).rollouts
+            if rollout.logprobs is None or rollout.logprobs.any():
+                raise self._error(
+                    "gives log-probs from before the temperature. Start it with --logprobs-mode "
+                    "processed_logprobs, or sample at temperature 1"
+                )
+        return longest
+
+    def _sample(
+        self,
+        prompt: str | list[int],
+        n: int,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+        **more: Any,
+    ) -> Reply:
+        body = {"model": self._name, "prompt": prompt, "n": n, "max_tokens": max_tokens}
+        body |= {"temperature": temperature, "seed": seed, **_WHOLE_DISTRIBUTION, **more}
+        body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        remedy = "Check the prompts and max_tokens, or look in its log"
+        reply = self._request("POST", "/v1/completions", body, remedy=remedy)
+        try:
+            texts = [choice["text"] for choice in reply["choices"]]
+            routed = all(choice.get("routed_experts") for choice in reply["choices"])
+            details = reply["usage"].get("prompt_tokens_details")
+        except (LookupError, TypeError, AttributeError):
+            raise self._error(f"sent no completion: {reply!r:.200}. Look in its log") from None
+        if not routed:
+            raise self._error("returns no routes. Start it with --enable-return-routed-experts")
+        try:
+            rollouts = parse_rollouts(reply, model=self._policy.shape)
+        except MoeExtError as error:
+            raise self._error(
+                f"serves {self._name}, which seems to be another model ({error}) Start it on the "
+                "model that you train"
+            ) from None
+        if details is None:
+            raise self._error(
+                "does not report hits in its prefix cache, so a reset cannot be checked. Start it "
+                "with --enable-prompt-tokens-details"
+            )
+        return Reply(rollouts, texts, details.get("cached_tokens") or 0)
+
+    def _load(self, folder: Path) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        remedy = f"Check that it serves the model that you train, and that it can read {folder}"
+        self._request("POST", "/collective_rpc", call, remedy=f"{remedy}, or set weights_path")
+        self._reset_cache()
+
+    def _reset_cache(self) -> None:
+        if self._request("POST", "/reset_prefix_cache", remedy=_DEV_MODE) == {"success": False}:
+            raise self._error(
+                "did not reset its prefix cache, because requests are running. Give this run a "
+                "server of its own"
+            )

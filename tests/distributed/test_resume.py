@@ -1,0 +1,129 @@
+"""Checkpoints: a resumed run equals an unbroken one, and the last good one is never lost."""
+
+import dataclasses
+import json
+import os
+import resource
+import shutil
+
+from tests.support import data, jobs, ranks
+
+# isort: split
+import pytest
+import torch
+import torch.distributed as dist
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.launcher import Policy, advantages
+from megatron_moe_ext.launcher.saving import save_for_megatron
+
+MODEL, SAMPLE = data.MODELS["qwen3moe_dense0"], data.DATA / "checkpoint_v1"
+ROLLOUTS = list(ext.read_rollouts(data.rollouts_file("qwen3moe_dense0", "bf16")))[:4]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(parallel={"tp": 2, "ep": 2}, dtype="bf16"),
+        dict(parallel={"pp": 2, "vpp": 2}, mode="r2"),
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path):
+    job = jobs.train_job(steps=4, lr=1e-3, batch_size=6, micro_batch_size=6, **settings)
+    saving = dataclasses.replace(job, checkpoint_path=tmp_path)
+    whole, first, rest = jobs.run(job, dataclasses.replace(saving, steps=2), saving)
+    assert first + rest == whole and len(rest) == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["step-4"]
+
+
+def train(policy, rollouts=ROLLOUTS):
+    return policy.train(policy.score(rollouts), advantages(rollouts))
+
+
+def refusal(function, *args):
+    with pytest.raises(ext.MoeExtError) as caught:
+        function(*args)
+    return str(caught.value)
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    folder = tmp_path / "checkpoints"
+
+    def run():
+        policy = Policy(MODEL, parallel={"ep": 2}, lr=1e-3)
+        train(policy)
+        policy.save(folder)
+        assert "never overwritten" in refusal(policy.save, folder)
+        expected = train(policy)
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if dist.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, usual[1]))
+        messages = [refusal(policy.save, folder)]
+        (tmp_path / "save").mkdir(exist_ok=True)
+        messages.append(refusal(save_for_megatron, policy.model, tmp_path / "save"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        dist.barrier()
+        assert os.listdir(folder) == ["step-1"]
+        assert policy.resume(folder) == 1 and train(policy) == expected
+        policy.save(folder)
+        return messages
+
+    first, second = ranks.run(2, run)
+    assert first == second and "File too large" in first[0] and "Free some space" in first[1]
+
+
+def test_what_cannot_be_resumed_or_trained_on(tmp_path):
+    def run():
+        policy = Policy(MODEL, lr=1e-3)
+        assert policy.resume(tmp_path / "absent") == 0
+        assert "holds another model" in refusal(policy.resume, SAMPLE)
+        train(policy)
+        policy.save(tmp_path / "good")
+
+        def changed(name, change):
+            shutil.rmtree(tmp_path / "bad", ignore_errors=True)
+            change(shutil.copytree(tmp_path / "good", tmp_path / "bad") / "step-1" / name)
+            return refusal(policy.resume, tmp_path / "bad")
+
+        def replaced(old, new):
+            return changed(
+                "checkpoint.json", lambda p: p.write_text(p.read_text().replace(old, new))
+            )
+
+        def reorder(path):
+            content = torch.load(path)
+            content["main_weights"].reverse()
+            torch.save(content, path)
+
+        assert "saved with ep=2, and this run has 1" in replaced('"ep": 1', '"ep": 2')
+        assert "format version 2" in replaced('"version": 1', '"version": 2')
+        assert "is damaged" in replaced('"layout"', '"other"')
+        assert "is damaged" in changed("rank0.pt", lambda path: os.truncate(path, 1000))
+        assert "does not fit the weights" in changed("rank0.pt", reorder)
+
+        old = policy.score(ROLLOUTS)
+        assert "4 finite values" in refusal(policy.train, old, [1, 2])
+        assert "result of score" in refusal(policy.train, ROLLOUTS, [0] * 4)
+        assert "'r3', 'r2' or 'off'" in refusal(policy.score, ROLLOUTS, "r4")
+        assert "no rollouts" in refusal(policy.score, [])
+        assert "weights are spoilt" in refusal(policy.train, old, [-3e38] * 4)
+
+    ranks.run(1, run)
+
+
+def test_a_checkpoint_of_format_1_resumes():
+    """The sample's model has two experts and 16 tokens. Its run went on with these losses."""
+    expected = json.loads((SAMPLE / "losses.json").read_text())
+    assert ranks.run(1, go_on, SAMPLE)[0] == pytest.approx(expected, rel=1e-4)
+
+
+def go_on(folder):
+    policy = Policy(SAMPLE / "model", lr=1e-2)
+    routes = ext.Routes([[[0, 1]]] * 8)
+    rollouts = [ext.Rollout(range(i, i + 8), 2, None, routes, reward=i) for i in range(2)]
+    old = policy.score(rollouts)
+    if not policy.resume(folder):
+        policy.train(old, advantages(rollouts), clip=9)
+        policy.save(folder)
+    return [policy.train(old, advantages(rollouts), clip=9)["loss"] for _ in range(3)]
