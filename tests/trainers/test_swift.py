@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from swift import __version__
 from swift.megatron import trainers, utils
 from swift.megatron.trainers import rlhf_mixin
 from swift.megatron.trainers.utils import prepare_batch
@@ -31,6 +32,7 @@ from megatron_moe_ext.compat import swift as ours
 from tests.support.models import Setup
 
 ROOT = Path(__file__).parents[2]
+UNRELEASED = __version__ == "4.6.0.dev0"
 PLUGIN = ROOT / "megatron_moe_ext/integrations/startup/swift_plugin.py"
 ON = {"moe_enable_routing_replay": True}
 
@@ -108,7 +110,10 @@ def test_compat_equals_ms_swift_where_that_is_right(setup):
 def check_step(trainer, setup, wanted, steps=1):
     trainer.run(steps)
     loss = trainer.scored_loss("old_per_token_logps")
-    oracle.assert_equal(wanted, loss, trainer.wrapped_models, setup)
+    # Before its release, 4.6.0 divided the loss by the number of micro-batches once too often.
+    scale = trainer.args.num_microbatches if UNRELEASED else 1
+    found = training.gradients(trainer.wrapped_models, setup)
+    oracle.assert_equal(wanted, loss, {name: scale * found[name] for name in found}, setup)
     assert trainer.scored_loss("ref_per_token_logps") != pytest.approx(loss, rel=1e-4)
 
 
@@ -249,6 +254,7 @@ def test_without_replay_it_only_counts_and_the_reference_never_replays(tmp_path,
     assert ranks.run(1, rank, "R3", True, timeout=120)[0][1] == own
 
 
+@pytest.mark.skipif(UNRELEASED, reason="its SFT trainer cannot run in fp32")
 def test_supervised_training_is_counted(tmp_path):
     samples = training.samples(Setup())
 
