@@ -6,6 +6,7 @@ examples/live/run.sh torchrun --standalone --local-addr 127.0.0.1 --nproc-per-no
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from task import reward
 import megatron_moe_ext as ext
 from megatron_moe_ext.launcher import VLLM, Policy, advantages
 
+warnings.filterwarnings("ignore", module="megatron\\.|torch")  # notes on optional GPU libraries
 url, steps = sys.argv[1], int(sys.argv[2])
 model = Path(ext.__file__).parent / "demo" / "qwen3moe_dense0"
 prompts = list(map(json.loads, Path(__file__).with_name("prompts.jsonl").read_text().splitlines()))

@@ -3,7 +3,7 @@
 # $VLLM names the vllm command, which may belong to another environment than the trainer.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-flags=(--host 127.0.0.1 --port "$2" --dtype bfloat16 --enforce-eager)
+flags=(--host 127.0.0.1 --port "$2" --dtype bfloat16 --enforce-eager --max-model-len auto)
 flags+=(--enable-return-routed-experts --enable-prompt-tokens-details)
 compgen -G "$1/token*" >/dev/null || flags+=(--skip-tokenizer-init)
 if nvidia-smi -L >/dev/null 2>&1; then
