@@ -1,6 +1,7 @@
 """The loop over HTTP, against a stand-in for vLLM that is checked against real captures."""
 
 import dataclasses
+import gzip
 import http.client
 import json
 import math
@@ -18,6 +19,7 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.cli import main
 from megatron_moe_ext.launcher import VLLM, Policy, advantages
 from megatron_moe_ext.launcher.settings import EngineSettings, read_train_job
+from megatron_moe_ext.launcher.task import read_prompts
 
 MODEL, EXAMPLE = data.MODELS["qwen3moe_dense0"], data.ROOT / "examples" / "live"
 PROMPTS = list(map(json.loads, (EXAMPLE / "prompts.jsonl").read_text().splitlines()[:2]))
@@ -186,6 +188,19 @@ def test_a_temperature_and_a_step_that_moves_nothing(url):
         return gap
 
     assert ranks.run(1, run)[0] < 1e-4
+
+
+def test_prompts_as_people_save_them(tmp_path):
+    records = [*PROMPTS, {"prompt": "Grüße", "answer": "é"}]
+    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    for content in [
+        ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode(),
+        text.rstrip().encode("utf-16"),
+        gzip.compress(text.encode()),
+        json.dumps(records, indent=2).encode(),
+    ]:
+        (tmp_path / "prompts").write_bytes(content)
+        assert read_prompts(tmp_path / "prompts", 256) == records
 
 
 @pytest.mark.parametrize(
