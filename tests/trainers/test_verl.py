@@ -256,14 +256,13 @@ def test_missing_routes_name_the_flag(mode, call, flag, tmp_path):
     ranks.run(1, rank, timeout=120)
 
 
-@pytest.mark.parametrize(
-    ("mode", "call", "doing"),
-    [("R2", "compute_log_prob", "replays them"), ("disabled", "update_actor", "replays nothing")],
-)
-def test_the_engines_routes_without_r3_give_a_warning(mode, call, doing, tmp_path):
+@pytest.mark.parametrize("mode, doing", [("R2", "replays them"), ("disabled", "replays nothing")])
+def test_the_engines_routes_without_r3_give_a_warning(mode, doing, tmp_path):
     def rank():
         actor = start(Setup(), tmp_path, mode)
+        data = trainer.batch(training.samples(Setup()))
         with pytest.warns(ext.MoeExtWarning, match=f"R3 is off, and megatron-moe-ext {doing}"):
-            getattr(actor, call)(trainer.batch(training.samples(Setup())))
+            trainer.score(actor.compute_log_prob, data)
+            trainer.update(actor, data)
 
     ranks.run(1, rank, timeout=120)
