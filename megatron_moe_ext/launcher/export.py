@@ -22,7 +22,7 @@ from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.names import Piece, list_pieces
 from megatron_moe_ext.launcher.tensors import DTYPES, INDEX, Stored
-from megatron_moe_ext.launcher.weights import failing_together, from_every_rank
+from megatron_moe_ext.launcher.world import failing_together, from_every_rank
 
 # The config, the tokenizer, and a model's own code.
 _COPIED = (

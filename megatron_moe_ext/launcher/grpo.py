@@ -4,21 +4,23 @@ Shapes: B rollouts, N generated tokens in them, n in one micro-batch.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.launcher.settings import as_rollouts
 from megatron_moe_ext.routes.rollout import Rollout
 
 
-def advantages(rollouts: Sequence[Rollout]) -> np.ndarray:
+def advantages(rollouts: Iterable[Rollout]) -> np.ndarray:
     """`[B]`: each rollout's reward, standardized among the rollouts of its prompt.
 
     A prompt with one rollout is compared with all rollouts, where it would otherwise teach nothing.
     """
+    rollouts = as_rollouts(rollouts)
     if name := next((rollout.name for rollout in rollouts if rollout.reward is None), None):
         raise MoeExtError(f"{name} has no reward. Give every rollout one.")
     rewards = np.array([rollout.reward for rollout in rollouts], dtype=np.float64)

@@ -24,7 +24,7 @@ from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.launcher import saving, world
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.grpo import clipped_loss
-from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, check_rollouts
+from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, as_rollouts, check_rollouts
 from megatron_moe_ext.routes.verdict import MAX_K3
 from megatron_moe_ext.settings import load_settings
 
@@ -47,6 +47,7 @@ class Scores:
     logprobs: np.ndarray
     own_routes: list[ext.Routes] | None
     report: "ext.StepReport"
+    _whole: bool = True  # whether it has one log-prob for every generated token
 
 
 class Policy:
@@ -80,8 +81,13 @@ class Policy:
         if lr is not None:
             _require_positive("lr", lr)
         world.join(setup.timeout)
+        from megatron.core import parallel_state
+
         from megatron_moe_ext.launcher.model import build_model, build_optimizer
 
+        if parallel_state.model_parallel_is_initialized():
+            raise MoeExtError("This process has a model already. Call close() on its policy first.")
+        self._closed = False
         self._checkpoint = Checkpoint(setup.model)
         setup.parallel.check(self._checkpoint, dist.get_world_size())
         ext.apply_patches(None if plugin is None else setup.plugin)
@@ -95,6 +101,8 @@ class Policy:
     @property
     def moe(self) -> "ext.MoeHandle":
         """The plugin's handle. The model is attached on first use."""
+        if self._closed:
+            raise MoeExtError("This policy is closed. Make a new one.")
         return ext.attach(self.model)
 
     @property
@@ -126,9 +134,11 @@ class Policy:
 
         if mode not in ("r3", "r2", "off"):
             raise MoeExtError(f"mode is {mode!r}. Pass 'r3', 'r2' or 'off'.")
+        if temperatures is not None:
+            temperatures = np.atleast_1d(temperatures).tolist()
         for value in temperatures or ():
             _require_positive("A temperature", value)
-        rollouts, moe, observe = list(rollouts), self.moe, observe or mode == "r2"
+        rollouts, moe, observe = as_rollouts(rollouts), self.moe, observe or mode == "r2"
         data = self._dataset(rollouts)
         batches = data.micro_batches()
         if mask is not None:
@@ -147,7 +157,8 @@ class Policy:
             logprobs, own = passes.score(
                 self.model, moe, data, batches, routing, temperatures or self.temperature, progress
             )
-        return Scores(rollouts, mode, logprobs.cpu().numpy(), own if observe else None, report)
+        routes, whole = own if observe else None, mask is None and not temperatures
+        return Scores(rollouts, mode, logprobs.cpu().numpy(), routes, report, whole)
 
     def check(self, scores: Scores, *, max_k3: float = MAX_K3) -> dict[str, float]:
         """The `mismatch_metrics` of `scores` against the engine's log-probs.
@@ -155,6 +166,7 @@ class Policy:
         Past `max_k3` it names the likely cause, in one warning, or in an error if the `plugin`
         is `strict`.
         """
+        _require_whole(scores, "check")
         engine = [item.logprobs for item in scores.rollouts if item.logprobs is not None]
         if len(engine) < len(scores.rollouts):
             raise MoeExtError("Some rollouts have no logprobs. Ask the engine for them.")
@@ -186,8 +198,7 @@ class Policy:
 
         optimizer, moe = self._require_optimizer(), self.moe
         _require_positive("clip", clip)
-        if not isinstance(old, Scores) or old.logprobs.ndim != 1:
-            raise MoeExtError("train() takes the result of score(rollouts, mode). Pass that.")
+        _require_whole(old, "train")
         data = self._dataset(old.rollouts, old.own_routes if old.mode == "r2" else None)
         advantage = _one_each("advantages", advantages, len(old.rollouts), "rollout")[data.owners]
         old_logprobs = advantage.new_tensor(old.logprobs)
@@ -219,10 +230,12 @@ class Policy:
         """Write the weights as a Hugging Face folder, which must be new or empty."""
         from megatron_moe_ext.launcher.export import export_weights
 
+        self._require_finite()
         export_weights(self.model, self._checkpoint, folder)
 
     def save(self, folder: PathLike) -> None:
         """Add a checkpoint for `resume` to `folder`. Once it is whole, the one before goes."""
+        self._require_finite()
         saving.save(Path(folder), self._state())
 
     def resume(self, folder: PathLike) -> int:
@@ -234,12 +247,22 @@ class Policy:
         """Finish the plugin's files and free Megatron's groups, so that another policy can load."""
         from megatron.core import parallel_state
 
+        if self._closed:
+            return
         self.moe.detach()
+        self._closed = True
         dist.barrier()
         parallel_state.destroy_model_parallel()
 
     def _state(self) -> saving.State:
         return saving.State(self.model, self._require_optimizer(), self.moe, self._setup)
+
+    def _require_finite(self) -> None:
+        finite = [weight.isfinite().all() for chunk in self.model for weight in chunk.parameters()]
+        if not all(world.from_every_rank(bool(torch.stack(finite).all()))):
+            raise MoeExtError(
+                "The weights are not finite, and are not written. Resume from the last checkpoint."
+            )
 
     def _require_optimizer(self) -> Any:
         if self.optimizer is None:
@@ -253,6 +276,13 @@ class Policy:
 
         check_rollouts(rollouts, self._checkpoint)
         return Dataset(rollouts, self._setup, routes)
+
+
+def _require_whole(scores: Scores, method: str) -> None:
+    if not isinstance(scores, Scores) or not scores._whole:
+        raise MoeExtError(
+            f"{method}() takes the result of score(rollouts, mode), with no mask or temperatures."
+        )
 
 
 def _require_positive(name: str, value: object) -> None:

@@ -4,6 +4,8 @@ docs/launcher.md has the format.
 """
 
 import dataclasses
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -42,6 +44,16 @@ class State:
         del sizes["packed"], sizes["recompute"]
         return sizes | {"dtype": self.setup.dtype}
 
+    def origin(self) -> str:
+        """A digest of the model that the run started from: its config, and the end of each file."""
+        config = json.dumps(read_document(self.setup.model / "config.json"), sort_keys=True)
+        digest = hashlib.sha256(config.encode())
+        for path in sorted(self.setup.model.glob("*.safetensors")):
+            with open(path, "rb") as file:
+                file.seek(max(path.stat().st_size - 2**16, 0))
+                digest.update(file.read())
+        return digest.hexdigest()
+
     def weights(self) -> dict[str, torch.Tensor]:
         return {
             f"{number}.{name}": parameter.data
@@ -61,6 +73,10 @@ class State:
 
 def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
     """With their numbers of finished steps, oldest first."""
+    if (folder / _INDEX).exists():
+        raise MoeExtError(f"{folder} is one checkpoint. Pass the folder that holds it.")
+    if folder.is_file():
+        raise MoeExtError(f"{folder} is a file. Pass a folder for checkpoints.")
     matches = [(re.fullmatch(r"step-([0-9]+)", path.name), path) for path in folder.glob("step-*")]
     return sorted((int(m[1]), path) for m, path in matches if m and (path / _INDEX).exists())
 
@@ -84,7 +100,7 @@ def save(folder: Path, state: State) -> None:
         if (earlier := _checkpoints(folder)) and earlier[-1][0] >= step:
             raise MoeExtError(
                 f"{earlier[-1][1]} is not older than this run's {step} steps, and is never "
-                f"overwritten. Resume from it. {_START_ANEW}"
+                f"overwritten. Save once for each step, or resume from it. {_START_ANEW}"
             )
         shutil.rmtree(scratch, ignore_errors=True)  # left by a killed run
         with _writing(folder):
@@ -92,6 +108,7 @@ def save(folder: Path, state: State) -> None:
 
     def publish() -> None:
         index = {"version": FORMAT_VERSION, "step": step, "layout": state.layout()}
+        index["origin"] = state.origin()
         index["unplanned_counts"] = None if manager is None else manager.counts()
         write_document(scratch / _INDEX, index)
         earlier = _checkpoints(folder)
@@ -151,7 +168,8 @@ def _restore(path: Path, index: dict[str, Any], state: State) -> None:
                 "Resume with the same. To change it, export the weights and start from those."
             )
     saved, weights = read_document(path / f"rank{dist.get_rank()}.pt"), state.weights()
-    if _shapes(saved["weights"]) != _shapes(weights):
+    origin = state.origin()
+    if _shapes(saved["weights"]) != _shapes(weights) or index.get("origin", origin) != origin:
         raise MoeExtError(f"{path} holds another model. Resume with that model. {_START_ANEW}")
     for name, weight in weights.items():
         weight.copy_(saved["weights"][name])
@@ -164,7 +182,7 @@ def _restore(path: Path, index: dict[str, Any], state: State) -> None:
     ):
         raise MoeExtError(
             f"{path}: the optimizer's state does not fit the weights. Resume with the release of "
-            f"megatron-core that saved it. {_START_ANEW}"
+            f"megatron-core that saved it. {_START_ANEW} Either way, load the model again."
         )
     for shard, theirs in zip(shards, saved["main_weights"], strict=True):
         shard.copy_(theirs)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -93,10 +93,18 @@ class Setup:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Setup)}
 
 
-def check_rollouts(rollouts: Sequence[Rollout], checkpoint: Checkpoint) -> None:
+def as_rollouts(given: Iterable[Rollout]) -> list[Rollout]:
+    rollouts = list(given) if isinstance(given, Iterable) else []
     if not rollouts or not all(isinstance(rollout, Rollout) for rollout in rollouts):
-        raise MoeExtError("There are no rollouts. Pass one or more, as read_rollouts gives them.")
-    for rollout in rollouts:
+        raise MoeExtError(
+            f"There are no rollouts in {given!r:.80}. Pass a list of them, or what read_rollouts "
+            "gives."
+        )
+    return rollouts
+
+
+def check_rollouts(rollouts: Sequence[Rollout], checkpoint: Checkpoint) -> None:
+    for rollout in as_rollouts(rollouts):
         if rollout.token_ids.max() >= checkpoint.gpt["vocab_size"]:
             raise MoeExtError(
                 f"{rollout.name} holds token {rollout.token_ids.max()}, but the vocabulary has "

@@ -4,6 +4,7 @@ import functools
 import math
 import pkgutil
 import runpy
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -54,6 +55,8 @@ def import_reward(name: str) -> Reward:
     source, _, attribute = name.rpartition(":")
     try:
         is_file = source.endswith(".py")
+        if is_file:  # as for a script, so that it can import the files beside it
+            sys.path.append(str(Path(source).resolve().parent))
         found = runpy.run_path(source)[attribute] if is_file else pkgutil.resolve_name(name)
         if not callable(found):
             raise TypeError("it is not a function")

@@ -70,6 +70,8 @@ def _on_saved_rollouts(job: TrainJob, policy: Policy, emit: Callable[..., None])
 def _steps_left(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> range:
     """A step's number decides its data and its seed, so a resumed run needs nothing else."""
     done = policy.resume(job.checkpoint_path) - job.plugin.first_step if job.checkpoint_path else 0
+    if done > job.steps:
+        raise ext.MoeExtError(f"{job.checkpoint_path} is {done} steps in already. Raise steps.")
     if done:
         emit("note", text=f"Resuming from {job.checkpoint_path}, after {done} steps.")
     return range(done, job.steps)

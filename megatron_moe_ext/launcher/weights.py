@@ -1,38 +1,17 @@
 """Copying Hugging Face weights into this rank's part of a Megatron model."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors import safe_open
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.families import OTHER_MODELS
 from megatron_moe_ext.launcher.names import EMBEDDING, HEAD, list_pieces, unwrap
-
-T = TypeVar("T")
-
-
-def from_every_rank(value: T) -> list[T]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """Collective. If the block raises a `MoeExtError` on any rank, all raise the first one."""
-    message = None
-    try:
-        yield
-    except MoeExtError as error:
-        message = str(error)
-    if first := next(filter(None, from_every_rank(message)), None):
-        raise MoeExtError(first)
+from megatron_moe_ext.launcher.world import failing_together, from_every_rank
 
 
 def load_weights(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:

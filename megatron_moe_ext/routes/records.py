@@ -154,5 +154,5 @@ class _Scanner:
         # A file that fails at once may be of another format, or a stranger in a folder.
         formats = f" {_FORMATS}" * (self._count == 0)
         return MoeExtError(
-            f"{self._name()}: not valid JSON ({cause}). Save the engine's replies whole.{formats}"
+            f"{self._name()}: not valid JSON ({cause}). Save each record or reply whole.{formats}"
         )

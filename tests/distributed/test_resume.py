@@ -102,12 +102,25 @@ def test_what_cannot_be_resumed_or_trained_on(tmp_path):
         assert "is damaged" in changed("rank0.pt", lambda path: os.truncate(path, 1000))
         assert "does not fit the weights" in changed("rank0.pt", reorder)
 
+        assert "folder that holds it" in refusal(policy.resume, tmp_path / "good" / "step-1")
+        assert "holds another model" in replaced('"origin": "', '"origin": "0')
+        assert "has a model already" in refusal(Policy, MODEL)
+
         old = policy.score(ROLLOUTS)
+        masked = policy.score(ROLLOUTS, mask=old.logprobs < -3)
+        assert "no mask" in refusal(policy.check, masked)
+        assert "no mask" in refusal(policy.train, masked, advantages(iter(ROLLOUTS)))
         assert "4 finite values" in refusal(policy.train, old, [1, 2])
         assert "result of score" in refusal(policy.train, ROLLOUTS, [0] * 4)
         assert "'r3', 'r2' or 'off'" in refusal(policy.score, ROLLOUTS, "r4")
         assert "no rollouts" in refusal(policy.score, [])
         assert "weights are spoilt" in refusal(policy.train, old, [-3e38] * 4)
+        assert "not finite" in refusal(policy.save, tmp_path / "good")
+        assert "not finite" in refusal(policy.export, tmp_path / "export")
+        assert policy.resume(tmp_path / "good") == 1 and train(policy)["grad_norm"] > 0
+        policy.close()
+        policy.close()
+        assert "is closed" in refusal(policy.score, ROLLOUTS)
 
     ranks.run(1, run)
 
