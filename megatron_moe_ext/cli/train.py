@@ -23,7 +23,7 @@ class _Command(click.Command):
 @click.argument("config", type=click.Path(path_type=Path))
 @json_option
 def command(config: Path, as_json: bool) -> None:
-    """Run GRPO on a live vLLM or on saved rollouts.
+    """Run GRPO on a live vLLM or SGLang, or on saved rollouts.
 
     CONFIG is a YAML file with the keys below.
     """

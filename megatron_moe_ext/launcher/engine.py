@@ -173,7 +173,7 @@ class Engine(ABC):
         connection = kind(url.netloc, timeout=max(self._deadline - time.monotonic(), 1e-3))
         try:
             content = None if body is None else json.dumps(body).encode()
-            connection.request(method, url.path + path, content, _HEADERS)
+            connection.request(method, url.path + path, content, _HEADERS | self._credentials())
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
         except TimeoutError:
@@ -191,6 +191,9 @@ class Engine(ABC):
         except ValueError:
             pass
         raise self._error(f"answered {path} with HTTP {response.status}: {text:.400}. {remedy}")
+
+    def _credentials(self) -> dict[str, str]:
+        return {}
 
     def _error(self, text: str) -> MoeExtError:
         return MoeExtError(f"The engine at {self._settings.url} {text}.")

@@ -139,6 +139,7 @@ class Job(Setup):
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
 class EngineSettings:
     url: str
+    kind: Literal["vllm", "sglang"] = "vllm"
     timeout: _Seconds = 300
     weights_path: Path | None = None
 

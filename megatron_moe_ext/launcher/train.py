@@ -9,6 +9,7 @@ from megatron_moe_ext.launcher.grpo import advantages
 from megatron_moe_ext.launcher.policy import Policy
 from megatron_moe_ext.launcher.saving import save_for_megatron
 from megatron_moe_ext.launcher.settings import TrainJob
+from megatron_moe_ext.launcher.sglang import SGLang
 from megatron_moe_ext.launcher.vllm import VLLM
 
 Logs = Iterator[dict[str, float]]
@@ -32,7 +33,8 @@ def run(job: TrainJob, emit: Callable[..., None]) -> None:
 def _on_live_engine(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> Logs:
     assert job.engine is not None
     prompts, reward = job.load_task()
-    engine = VLLM(policy=policy, **vars(job.engine))
+    settings = dict(vars(job.engine))
+    engine = {"vllm": VLLM, "sglang": SGLang}[settings.pop("kind")](policy=policy, **settings)
     steps, size = _steps_left(job, policy, emit), job.prompts_per_step
     engine.update_weights()
     for step in steps:

@@ -111,6 +111,7 @@ LAUNCHER = {
     "Policy.close": "self",
     "Scores": "rollouts, mode, logprobs, own_routes, report",
     "advantages": "rollouts",
+    "SGLang": "url, policy, *, timeout=300, weights_path=None",
     "VLLM": "url, policy, *, timeout=300, weights_path=None",
     "VLLM.generate": "self, prompts, reward=None, *, n=1, max_tokens=256, seed=0",
     "VLLM.update_weights": "self",

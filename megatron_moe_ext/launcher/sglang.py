@@ -1,0 +1,93 @@
+"""SGLang's native HTTP interface, as of 1.0."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.launcher.engine import Engine, Reply
+from megatron_moe_ext.routes.read import parse_rollouts
+
+_KEY = "SGLANG_ADMIN_API_KEY"
+_SAME_KEY = f"Start it with --admin-api-key KEY, and set {_KEY} to the same key"
+# The server would fill these in from its --preferred-sampling-params.
+_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_WANTED = {"return_logprob": True, "return_routed_experts": True, "return_prompt_token_ids": True}
+
+
+class SGLang(Engine):
+    """A running SGLang server. docs/launcher.md has the flags that it needs."""
+
+    def _credentials(self) -> dict[str, str]:
+        key = os.environ.get(_KEY, "").strip()
+        if not re.fullmatch(r"[!-~]+", key):
+            raise self._error(f"takes weights only with a key, in plain ASCII. {_SAME_KEY}")
+        return {"Authorization": f"Bearer {key}"}
+
+    def _check_server(self) -> int:
+        remedy = f"Give the address of an SGLang server. {_SAME_KEY}"
+        info = self._request("GET", "/server_info", remedy=remedy)
+        try:
+            self._name, longest = info["served_model_name"], int(info["max_req_input_len"])
+            routed = info["enable_return_routed_experts"]
+        except (LookupError, TypeError):
+            raise self._error(f"does not describe itself as SGLang does. {remedy}") from None
+        if not routed:
+            raise self._error("returns no routes. Start it with --enable-return-routed-experts")
+        if self._policy.temperature != 1:
+            # This top-p leaves only the likeliest token. A top-k of 1 would ignore the temperature.
+            cold, hot = (self._sample([0], 1, 1, t, 0, top_p=1e-9).rollouts[0] for t in (0.5, 2.0))
+            if np.allclose(np.asarray(cold.logprobs), np.asarray(hot.logprobs), atol=1e-3):
+                raise self._error(
+                    "gives log-probs from before the temperature. Start it without "
+                    "SGLANG_RETURN_ORIGINAL_LOGPROB, or sample at temperature 1"
+                )
+        return longest - 1
+
+    def _answer_to(self, probe: list[int]) -> Reply:
+        """Greedy, so that the same weights give the same answer without a seed."""
+        return self._sample(probe, n=1, max_tokens=4, temperature=1.0, seed=0, top_k=1)
+
+    def _sample(
+        self,
+        prompt: str | list[int],
+        n: int,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+        **more: Any,
+    ) -> Reply:
+        sampling = {"n": n, "max_new_tokens": max_tokens, "temperature": temperature}
+        # No seed is sent: seeded sampling ends a server that lacks the compiled kernels.
+        sampling |= _WHOLE_DISTRIBUTION | more
+        field = "text" if isinstance(prompt, str) else "input_ids"
+        body = {field: prompt, "sampling_params": sampling, **_WANTED}
+        remedy = "Check the prompts and max_tokens, or look in its log"
+        reply = self._request("POST", "/generate", body, remedy=remedy)
+        samples = reply if isinstance(reply, list) else [reply]
+        try:
+            cached = max(sample["meta_info"]["cached_tokens"] for sample in samples)
+            whole = all(sample["meta_info"]["routed_experts"] for sample in samples)
+        except (LookupError, TypeError, ValueError):
+            whole = False
+        if not whole:  # as after an abort
+            raise self._error(f"sent no completion with routes: {reply!r:.200}. Look in its log")
+        try:
+            rollouts = parse_rollouts(samples, model=self._policy.shape)
+        except MoeExtError as error:
+            raise self._error(
+                f"serves {self._name}, which seems to be another model ({error}) Start it on the "
+                "model that you train"
+            ) from None
+        return Reply(rollouts, [sample.get("text", "") for sample in samples], cached)
+
+    def _load(self, folder: Path) -> None:
+        body = {"model_path": str(folder), "flush_cache": True}
+        remedy = (
+            f"Check its --admin-api-key against {_KEY}, that it serves the model that you train, "
+            f"and that it can read {folder}, or set weights_path"
+        )
+        self._request("POST", "/update_weights_from_disk", body, remedy=remedy)
