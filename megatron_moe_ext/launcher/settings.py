@@ -60,6 +60,8 @@ class Parallel:
         if self.first_stage_layers:
             layers, stages = layers - self.first_stage_layers, stages - 1
         dense = 0 in model["moe_layer_freq"]
+        shared, q_rank = model.get("moe_shared_expert_intermediate_size"), model.get("q_lora_rank")
+        kv_rank = model.get("kv_lora_rank", 0) + model.get("qk_pos_emb_head_dim", 0)
         for setting, parts, total, what in [
             ("pp x lcm(tp x cp, ep x etp)", self.min_ranks, ranks, "ranks"),
             ("pp x vpp", stages * self.vpp, layers, "layers"),
@@ -69,6 +71,9 @@ class Parallel:
             ("tp", self.tp, model["num_query_groups"], "key-value heads"),
             ("tp", self.tp, checkpoint.gpt["vocab_size"], "vocabulary entries"),
             ("tp", self.tp, model["ffn_hidden_size"] if dense else self.tp, "MLP channels"),
+            ("tp", self.tp, shared or self.tp, "shared expert channels"),
+            ("tp", self.tp, q_rank or self.tp, "latent query channels"),
+            ("tp", self.tp, kv_rank or self.tp, "latent key-value channels"),
         ]:
             if total < parts or total % parts:
                 raise MoeExtError(

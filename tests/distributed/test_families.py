@@ -24,7 +24,7 @@ from megatron_moe_ext.launcher.settings import Job, TrainJob
 LAYOUTS = {
     "tp2-pp2-ep2": {"tp": 2, "pp": 2, "ep": 2},
     "cp2-ep2-packed": {"cp": 2, "ep": 2, "packed": True},
-    "tp2-etp2": {"tp": 2, "etp": 2},
+    "tp2-etp2": {"tp": 2, "etp": 2, "recompute": "full"},
 }
 
 
@@ -181,3 +181,76 @@ def test_a_failed_export_is_one_error_on_every_rank_and_leaves_nothing(saved, tm
     assert "(File too large). Free some space" in first[0]
     assert f"Keep {weights} readable" in first[1] and "never overwritten" in first[2]
     assert [path.name for path in out.iterdir()] == ["step"] and _files(out / "step") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("qwen3", {"model_type": "olmoe"}, "diagnose the routes there, as docs/trainers.md shows"),
+        ("qwen3", {"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type="linear"'),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 0.5}}, "YaRN with factor=0.5"),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, "has no rope_theta"),
+        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok=1"),
+        ("mixtral", {"sliding_window": 64}, "sliding_window=64"),
+        ("kimi-yarn", {"rope_interleave": False}, "rope_interleave=false"),
+        ("kimi-yarn", {"scoring_func": "softmax"}, 'scoring_func="softmax"'),
+        ("kimi-yarn", {"norm_topk_prob": False}, "norm_topk_prob=false"),
+        ("deepseek-yarn", {"topk_group": 1}, "topk_group=1"),
+    ],
+)
+def test_what_megatron_would_get_wrong_is_refused(name, change, message, saved, tmp_path):
+    families.edit_config(shutil.copytree(saved / name, tmp_path / name), **change)
+    assert message in _message(Checkpoint, tmp_path / name)
+
+
+def test_an_index_cannot_lead_an_export_out_of_its_folder(saved, tmp_path):
+    shutil.copy(saved / "qwen3" / "config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../a"}}')
+    assert "outside its folder" in _message(Checkpoint, tmp_path)
+
+
+def test_tp_must_divide_the_latent_channels(saved, tmp_path):
+    folder = shutil.copytree(saved / "kimi-yarn", tmp_path / "model")
+    families.edit_config(folder, q_lora_rank=21)
+    layout = _job(folder, parallel={"tp": 2}).parallel
+    assert "the 21 latent query channels" in _message(layout.check, Checkpoint(folder), 2)
+
+
+def test_tied_copies_that_differ_are_refused(saved, tmp_path):
+    folder = shutil.copytree(saved / "mixtral", tmp_path / "model")
+    families.edit_config(folder, tie_word_embeddings=True)
+    [message] = ranks.run(1, lambda: _message(build_model, _job(folder), Checkpoint(folder)))
+    assert "Set tie_word_embeddings to false" in message
+
+
+def test_block_fp8_is_refused_and_its_bf16_copy_loads(saved, tmp_path):
+    pytest.importorskip("accelerate", reason="transformers needs it to read FP8")
+    exact = {}
+
+    def quantize(weights):
+        for name in [name for name in weights if "_proj" in name]:
+            blocks = weights[name].unflatten(1, (-1, 2)).unflatten(0, (-1, 2))
+            scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+            fp8 = (blocks / scale).to(torch.float8_e4m3fn)
+            exact[name] = (fp8.float() * scale).view_as(weights[name])
+            weights[name] = fp8.view_as(weights[name])
+            weights[f"{name}_scale_inv"] = scale[:, 0, :, 0].contiguous()
+
+    fp8, copy = _single_file(saved / "deepseek-yarn", tmp_path / "fp8", quantize), tmp_path / "copy"
+    assert "quantized weights" in _message(Checkpoint, fp8)  # even if the config is silent
+    published = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    families.edit_config(fp8, quantization_config=published | {"weight_block_size": [2, 2]})
+    assert "FineGrainedFP8Config(dequantize=True)" in _message(Checkpoint, fp8)
+
+    def remedy():
+        from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+
+        plain = FineGrainedFP8Config(dequantize=True)
+        model = AutoModelForCausalLM.from_pretrained(fp8, quantization_config=plain)
+        model.save_pretrained(copy)
+        _export(copy, tmp_path / "export")
+
+    ranks.run(1, remedy)
+    exported = load_file(tmp_path / "export" / "model.safetensors")
+    for name, tensor in exact.items():
+        torch.testing.assert_close(exported[name].float(), tensor, rtol=1e-2, atol=0)
