@@ -76,7 +76,7 @@ class Checkpoint:
         if packed or "quantization_config" in self.config:
             raise MoeExtError(
                 "the launcher cannot reproduce quantized weights. Pass a bf16 copy. For block FP8, "
-                "load the model in transformers with "
+                "install accelerate, load the model in transformers with "
                 "quantization_config=FineGrainedFP8Config(dequantize=True), and save it with "
                 "save_pretrained."
             )
