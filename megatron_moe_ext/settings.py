@@ -44,15 +44,15 @@ def describe_keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
         if name in schema.get("required", ()):
             default = "required in its section" if prefix else "required"
         else:
-            value = json.dumps(key["default"]).strip('"')
-            default = "optional" if key["default"] is None else f"default: {value}"
+            value = json.dumps(key.get("default")).strip('"')  # a factory's is not in the schema
+            default = "optional" if value in ("null", "[]") else f"default: {value}"
         yield prefix + name, f"{_takes(key)}  [{default}]"
 
 
 def _takes(key: Mapping[str, Any]) -> str:
     key = key.get("anyOf", [key])[0]  # The other choice is null.
     if "items" in key:
-        return f"{_takes(key['items'])}, or a list of them"
+        return f"a list of {_takes(key['items'])}"
     return " | ".join(key.get("enum", ())) or key.get("format", key["type"])
 
 

@@ -12,7 +12,7 @@ from megatron_moe_ext.cli import main
 from megatron_moe_ext.config import Config, PlacementConfig
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
-from megatron_moe_ext.launcher.settings import Parallel, TrainJob
+from megatron_moe_ext.launcher.settings import EngineSettings, Parallel, TrainJob
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.settings import load_settings
 from tests.support.data import MODELS
@@ -40,7 +40,7 @@ def test_no_summary_is_cut_off():
 def test_the_help_of_train_lists_every_key():
     printed = run("train", "--help").stdout
     sections = {"": TrainJob, "parallel.": Parallel, "plugin.": Config}
-    sections["plugin.placement."] = PlacementConfig
+    sections |= {"plugin.placement.": PlacementConfig, "engine.": EngineSettings}
     keys = {at + key.name for at, kind in sections.items() for key in dataclasses.fields(kind)}
     listed = re.findall(r"^  ([a-z][\w.]*)  ", printed, re.MULTILINE)
     assert set(listed) == keys - {at[:-1] for at in sections}
