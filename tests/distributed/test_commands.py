@@ -31,6 +31,7 @@ def test_the_demo_prints_nothing_but_its_results(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_replay_acts_as_a_rank_under_torchrun_and_prints_one_json_object():
     command = [*MOE_EXT, "replay", "--model", MODEL, "--rollouts", ROLLOUTS, ROLLOUTS, "--json"]
     out, _ = commands.python(*commands.TORCHRUN, "--nproc-per-node=2", *command)
@@ -48,6 +49,7 @@ def test_replay_acts_as_a_rank_under_torchrun_and_prints_one_json_object():
     assert {"layer", "agreement"} <= diagnosis["layers"][0].keys()
 
 
+@pytest.mark.slow
 def test_replay_exits_1_and_names_the_fault(tmp_path):
     rollouts = list(ext.read_rollouts(ROLLOUTS))
     shifted = [
@@ -59,6 +61,7 @@ def test_replay_exits_1_and_names_the_fault(tmp_path):
     assert "Fault in 23 of 23 rollouts: layer shift." in out and "rollouts: routes." in out
 
 
+@pytest.mark.slow
 def test_replay_names_a_temperature_with_progress_on_a_terminal_and_then_takes_it(tmp_path):
     """With its head scaled by 0.7, the model gives vLLM's log-probs at temperature 0.7."""
     weights = load_file(MODEL / "model.safetensors")
@@ -90,13 +93,15 @@ def test_the_example_config_trains_and_leaves_statistics(tmp_path):
         assert {f"moe/{name}" for name in METRICS} <= step.keys()
     counts = ext.read_statistics(tmp_path / "expert_statistic").counts
     log = ext.read_statistics(tmp_path / "moe_log")
-    assert log.counts.tolist() == counts.tolist() and not log.metrics.pop("alarm").any()
+    assert log.counts.tolist() == counts.tolist()
+    assert not any(log.metrics.pop(name).any() for name in [*log.metrics] if "alarm" in name)
     for name, values in log.metrics.items():
         assert values.tolist() == [step[name] for step in json.loads(out)["steps"]]
     tokens = sum(len(rollout.token_ids) for rollout in ext.read_rollouts(ROLLOUTS))
     assert counts.sum(axis=2).tolist() == [[tokens * 4] * 3] * 4
 
 
+@pytest.mark.slow
 def test_one_ranks_error_ends_the_launch_with_its_message(tmp_path):
     """Only the second rank owns that expert. The first would wait for ten minutes."""
     weights, name = load_file(MODEL / "model.safetensors"), "model.layers.3.mlp.experts.15"
@@ -109,6 +114,7 @@ def test_one_ranks_error_ends_the_launch_with_its_message(tmp_path):
     assert f"has no tensor {name}.up_proj.weight" in err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_launch_and_the_run_resumes(tmp_path):
     settings = f"lr: 1e-3\nbatch_size: 8\ncheckpoint_path: {tmp_path}\ncheckpoint_interval: 1\n"
     (tmp_path / "long.yaml").write_text(CONFIG + settings + "steps: 100000\nparallel: {ep: 2}")

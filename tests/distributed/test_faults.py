@@ -288,6 +288,7 @@ def test_the_remedy_in_the_alarm_switches_it_off_on_the_ranks_that_take_it(plant
     assert alarm.endswith("set min_agreement to 0.") and not none
 
 
+@pytest.mark.slow
 def test_thirty_updates_on_the_same_rollouts_raise_no_alarm():
     settings = dict(steps=30, lr=1e-5, micro_batch_size=23, plugin={"strict": True})
     [steps] = jobs.run(jobs.train_job(**settings))

@@ -103,6 +103,7 @@ def test_the_shipped_config_follows_the_weights_and_resumes(url, tmp_path, monke
         assert_part_of(real[call["path"]], call["body"])
 
 
+@pytest.mark.slow
 def test_the_example_loop_runs(url, tmp_path):
     command = [*commands.TORCHRUN, "--nproc-per-node=2", EXAMPLE / "loop.py", url, 2]
     out, err = commands.python(*command, cwd=tmp_path)

@@ -24,6 +24,7 @@ ADAPTERS = {
 
 
 @layouts.parametrize(layouts.DISPATCHERS | ADAPTERS)
+@pytest.mark.slow
 def test_three_optimizer_steps(setup):
     spares = 2 if setup.change else 1
     [metrics, *_] = ranks.run(setup.world, checks.balancing_changes_nothing, setup, spares)

@@ -20,6 +20,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_torchruns_workers_write_statistics(tmp_path):
     (tmp_path / "launcher.py").write_text(LAUNCHER)
     commands.python(

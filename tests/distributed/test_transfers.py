@@ -317,6 +317,7 @@ class Memory(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 @pytest.mark.parametrize("recompute", [{}, layouts.FULL], ids=["", "recompute"])
+@pytest.mark.slow
 def test_extra_memory_does_not_grow_with_layers(recompute):
     def peak(layers, spares):
         shape = dict(num_layers=layers, moe_layer_freq=[1] * layers, hidden_size=256)

@@ -174,7 +174,7 @@ def save_cycle(path):
         (lambda path: path.unlink(), "holds no dumps"),
         (lambda path: Dumper(path.parents[1]).dump("x", 1), "holds 2 runs"),
         (lambda path: torch.save({"value": 1, "meta": {"tokens": []}}, path), "token positions"),
-        (save_cycle, "nested too deeply"),
+        (save_cycle, "more than the limit"),
     ],
 )
 def test_bad_folders(tmp_path, damage, message):

@@ -191,6 +191,7 @@ def test_bad_targets(tmp_path, format, name, message):
         saved(tmp_path, format, name)
 
 
+@pytest.mark.slow
 def test_real_files(tmp_path):
     path = public_file("placements/trtllm_ep8.yaml")
     Placement.load(path, num_ranks=8, num_experts=384).save(tmp_path / "p.yaml", "trtllm")
