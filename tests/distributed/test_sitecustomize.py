@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 import megatron_moe_ext as ext
 from tests.support import commands
 from tests.support.data import ROOT
