@@ -52,7 +52,7 @@ def describe_keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 def _takes(key: Mapping[str, Any]) -> str:
     key = key.get("anyOf", [key])[0]  # The other choice is null.
     if "items" in key:
-        return f"a list of {_takes(key['items'])}"
+        return f"{_takes(key['items'])}, or a list of them"
     return " | ".join(key.get("enum", ())) or key.get("format", key["type"])
 
 

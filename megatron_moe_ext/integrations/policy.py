@@ -44,9 +44,16 @@ class MicroBatch:
         """`ids` holds each sample's `[tokens or tokens - 1, layers, topk]`, or None."""
         if ids is None:
             return cls(lengths, **more)
-        pairs = zip(ids, lengths, strict=True)
-        routes = [None if part is None else ext.Routes(part, num_tokens=n) for part, n in pairs]
+        names = more.get("names") or [f"Sequence {i} of a micro-batch" for i in range(len(ids))]
+        routes = [_routes(*sample) for sample in zip(ids, lengths, names, strict=True)]
         return cls(lengths, routes, **more)
+
+
+def _routes(ids: Any, length: int, name: str) -> ext.Routes | None:
+    try:
+        return None if ids is None else ext.Routes(ids, num_tokens=length)
+    except ext.MoeExtError as error:
+        raise ext.MoeExtError(f"{name}: {error}") from None
 
 
 def take_over(trainer: Trainer, module: str) -> None:

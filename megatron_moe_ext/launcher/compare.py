@@ -8,11 +8,8 @@ import numpy as np
 import torch.distributed as dist
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.launcher.policy import Policy
+from megatron_moe_ext.launcher import Policy
 from megatron_moe_ext.launcher.settings import Job
-from megatron_moe_ext.routes import verdict
-
-_RESCORED_ROLLOUTS, _RESCORED_TOKENS = 8, 512
 
 
 def run(job: Job, emit: Callable[..., None]) -> None:
@@ -28,35 +25,26 @@ def run(job: Job, emit: Callable[..., None]) -> None:
     replayed = policy.score(rollouts, "r3", observe=True, progress=showing("Scoring with replay"))
     metrics = {key.removeprefix("moe/"): value for key, value in replayed.report.metrics().items()}
 
-    def at_other_temperatures(wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A sample `[n]` of the `wrong` tokens, and their log-probs `[n, TEMPERATURES]`."""
-        members, counts = np.unique(owners[wrong], return_counts=True)
-        members = np.sort(members[counts.argsort()[-_RESCORED_ROLLOUTS:]])
-        places = np.flatnonzero(np.isin(owners, members))  # of their tokens among all
-        sample = places[wrong[places]]
-        sample = sample[:: -(-len(sample) // _RESCORED_TOKENS)]
-        mask = np.isin(places, sample)
+    def rescore(tokens: np.ndarray, temperatures: list[float]) -> np.ndarray:
+        members = np.unique(owners[tokens])
+        mask = tokens[np.isin(owners, members)]
         policy.moe.detach()  # this pass must add nothing to the dumps
         ext.apply_patches(dataclasses.replace(job.plugin, dump_path=None, spare_experts_per_rank=0))
-        table = policy.score(
-            [rollouts[member] for member in members],
-            temperatures=verdict.TEMPERATURES,
-            mask=mask,
-            progress=showing("Trying other temperatures"),
-        )
-        return sample, table.logprobs[mask]
+        some, progress = [rollouts[i] for i in members], showing("Trying other temperatures")
+        scores = policy.score(some, temperatures=temperatures, mask=mask, progress=progress)
+        return np.asarray(scores.logprobs[mask])
 
     # Every rank judges the same log-probs, so all of them score again or none does.
-    scores = verdict.Scores(
-        trainer=replayed.logprobs,
-        engine=engine,
-        rollout=owners,
-        own=live.logprobs,
+    cuts = np.cumsum(generated)[:-1]
+    verdict = ext.diagnose_logprobs(
+        np.split(replayed.logprobs, cuts),
+        np.split(engine, cuts),
+        own_logprobs=np.split(live.logprobs, cuts),
         agreement=metrics["agreement"],
         temperature=job.temperature,
-        rescore=at_other_temperatures,
+        max_k3=job.max_k3,
+        rescore=rescore,
     )
-    judged = verdict.judge(scores, job.max_k3)
     policy.close()
     if dist.get_rank() == 0:
         own, unreplayed = replayed.own_routes or [], live.own_routes
@@ -68,5 +56,5 @@ def run(job: Job, emit: Callable[..., None]) -> None:
             replay=ext.mismatch_metrics(replayed.logprobs, engine),
             **metrics,
             diagnosis=ext.diagnose(rollouts, policy.shape, own=own, live=unreplayed),
-            verdict=judged,
+            verdict=verdict,
         )

@@ -1,12 +1,13 @@
-"""Writing a Megatron model as a Hugging Face folder.
+"""Writing a model's weights as a Hugging Face folder, or in Megatron's own format.
 
-The result is the source checkpoint with new values: the same files, names, shapes and dtypes.
+The former is the source checkpoint with new values: the same files, names, shapes and dtypes.
 Rank 0 writes it, and holds one tensor at a time.
 """
 
 import itertools
 import math
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,13 +17,16 @@ from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.utils import unwrap_model
+from torch.distributed.checkpoint import CheckpointException
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike
+from megatron_moe_ext.files import PathLike, require_writable
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.names import Piece, list_pieces
 from megatron_moe_ext.launcher.tensors import DTYPES, INDEX, Stored
-from megatron_moe_ext.launcher.world import failing_together, from_every_rank
+from megatron_moe_ext.launcher.world import failing_together, from_every_rank, on_first_rank
 
 # The config, the tokenizer, and a model's own code.
 _COPIED = (
@@ -50,6 +54,33 @@ def export_weights(chunks: Sequence[Any], checkpoint: Checkpoint, folder: PathLi
         finally:
             for _ in tensors:  # the other ranks send all, even if rank 0 has stopped writing
                 pass
+
+
+def export_for_megatron(chunks: Sequence[Any], folder: Path) -> None:
+    """The same as a Megatron distributed checkpoint, of which every rank writes its part."""
+    on_first_rank(lambda: _require_new(folder))
+    with failing_together():
+        require_writable(folder)
+    state = {
+        f"model{i}": unwrap_model(chunk).sharded_state_dict() for i, chunk in enumerate(chunks)
+    }
+    try:
+        dist_checkpointing.save(state, str(folder))
+    except (CheckpointException, OSError) as error:
+        # Every rank gets a CheckpointException, but only the first one's has the cause.
+        reports = [str(error)] if isinstance(error, OSError) else from_every_rank(str(error))
+        causes = re.findall(r"\[Errno \d+\] ([\w ]+)", " ".join(reports))
+        cause = causes[0] if causes else reports[0].strip().splitlines()[-1]
+        raise MoeExtError(
+            f"Cannot write {folder} ({cause}). Free some space, empty that folder, and run again."
+        ) from None
+
+
+def _require_new(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise MoeExtError(
+            f"{folder} already exists, and is never overwritten. Choose a new folder."
+        )
 
 
 def _send_to_rank_0(pieces: list[Piece], names: Iterable[str]) -> Iterator[list[_Part]]:
@@ -119,10 +150,7 @@ def _write_file(
 @contextmanager
 def _atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `folder` if the block succeeds."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise MoeExtError(
-            f"{folder} already exists, and is never overwritten. Choose a new folder."
-        )
+    _require_new(folder)
     folder = folder.resolve()
     scratch = folder.with_name(f".{folder.name}.export.tmp")
     shutil.rmtree(scratch, ignore_errors=True)  # left by a killed run

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -226,12 +226,19 @@ class Policy:
         log = {"loss": loss / max(tokens, 1), "clip_fraction": clipped / max(tokens, 1)}
         return log | {"grad_norm": grad_norm} | report.metrics()
 
-    def export(self, folder: PathLike) -> None:
-        """Write the weights as a Hugging Face folder, which must be new or empty."""
-        from megatron_moe_ext.launcher.export import export_weights
+    def export(
+        self, folder: PathLike, format: Literal["huggingface", "megatron"] = "huggingface"
+    ) -> None:
+        """Write the weights to a new or empty folder. `megatron` is a distributed checkpoint."""
+        from megatron_moe_ext.launcher.export import export_for_megatron, export_weights
 
         self._require_finite()
-        export_weights(self.model, self._checkpoint, folder)
+        if format == "huggingface":
+            export_weights(self.model, self._checkpoint, folder)
+        elif format == "megatron":
+            export_for_megatron(self.model, Path(folder))
+        else:
+            raise MoeExtError(f"format is {format!r:.40}. Pass 'huggingface' or 'megatron'.")
 
     def save(self, folder: PathLike) -> None:
         """Add a checkpoint for `resume` to `folder`. Once it is whole, the one before goes."""

@@ -16,12 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_document, write_document
 from megatron_moe_ext.launcher.settings import Setup
-from megatron_moe_ext.launcher.world import failing_together, from_every_rank, on_first_rank
+from megatron_moe_ext.launcher.world import failing_together, on_first_rank
 
 if TYPE_CHECKING:
     from megatron_moe_ext import MoeHandle
@@ -199,21 +198,3 @@ def _restore(path: Path, index: dict[str, Any], state: State) -> None:
 
 def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
-
-
-def save_for_megatron(model: list[Any], folder: Path) -> None:
-    """Write the weights alone to an empty folder, as a Megatron distributed checkpoint."""
-    from megatron.core import dist_checkpointing
-
-    state = {f"model{i}": chunk.module.sharded_state_dict() for i, chunk in enumerate(model)}
-    try:
-        dist_checkpointing.save(state, str(folder))
-    except (CheckpointException, OSError) as error:
-        # Every rank gets a CheckpointException, but only the first one's has the cause.
-        reports = [str(error)] if isinstance(error, OSError) else from_every_rank(str(error))
-        causes = re.findall(r"\[Errno \d+\] ([\w ]+)", " ".join(reports))
-        cause = causes[0] if causes else reports[0].strip().splitlines()[-1]
-        raise MoeExtError(
-            f"save: cannot write to {folder} ({cause}). Free some space, empty that folder, and "
-            "run again."
-        ) from None

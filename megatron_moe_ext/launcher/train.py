@@ -5,12 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.launcher.grpo import advantages
-from megatron_moe_ext.launcher.policy import Policy
-from megatron_moe_ext.launcher.saving import save_for_megatron
+from megatron_moe_ext.launcher import VLLM, Policy, SGLang, advantages
 from megatron_moe_ext.launcher.settings import TrainJob
-from megatron_moe_ext.launcher.sglang import SGLang
-from megatron_moe_ext.launcher.vllm import VLLM
 
 Logs = Iterator[dict[str, float]]
 
@@ -26,7 +22,7 @@ def run(job: TrainJob, emit: Callable[..., None]) -> None:
     if job.export is not None:
         policy.export(job.export)
     if job.save is not None:
-        save_for_megatron(policy.model, job.save)
+        policy.export(job.save, format="megatron")
     policy.close()
 
 

@@ -1,7 +1,7 @@
 """Whether the trainer's log-probs are further from the engine's than rounding explains, and why.
 
-Shapes: B rollouts, N counted tokens in all of them, n some of those. docs/debugging.md has the
-measurements behind the constants.
+Shapes: B rollouts, N counted tokens in all of them, n some of those, t temperatures.
+docs/debugging.md has the measurements behind the constants.
 """
 
 import math
@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from megatron_moe_ext.checks import number_array
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.routes.causes import LOW, finding
 from megatron_moe_ext.routes.mismatch import counted_logprobs
 
 MAX_K3 = 5e-3
-TEMPERATURES = [step / 20 for step in (*range(2, 30), *range(30, 41, 2))]
+_TEMPERATURES = [step / 20 for step in (*range(2, 30), *range(30, 41, 2))]
+_RESCORED_ROLLOUTS, _RESCORED_TOKENS = 8, 512
 _ONE_ROLLOUT = 5  # how many times the limit a single rollout may reach
 _AGREES = 0.9
 _LEAST_KEPT = -2.5  # the log of the least mass that top-p or top-k is taken to keep
 _FEWEST = 30  # tokens on which a cause is tested
 
 Finding = dict[str, Any]
-# From wrong tokens `[N]` bool to some of them `[n]`, and their log-probs `[n, TEMPERATURES]`.
-Rescore = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Rescore = Callable[[np.ndarray, list[float]], ArrayLike]
 
 _PROCESSED = (
     "Log-probs taken after top-p, top-k or penalties differ from the trainer's too. Ask the "
@@ -57,6 +58,7 @@ def diagnose_logprobs(
     own_logprobs: ArrayLike | None = None,
     temperature: float = 1.0,
     max_k3: float = MAX_K3,
+    rescore: Rescore | None = None,
 ) -> dict[str, Any]:
     """Judge the trainer's replayed log-probs against the engine's, and name the likely cause.
 
@@ -68,6 +70,9 @@ def diagnose_logprobs(
         own_logprobs: The trainer's from a pass without replay. They tell the two apart best.
         temperature: What the trainer divided its logits by.
         max_k3: The most k3 that is put down to rounding.
+        rescore: Tests temperatures, which are otherwise estimated. After a mismatch it is called
+            with a bool `[N]` that picks n of the counted tokens, and with t temperatures. It
+            returns the trainer's log-probs of those tokens `[n, t]`.
 
     Returns:
         A dict that is ready for JSON: the counted `tokens`, their `capped_k3` (None without any),
@@ -85,8 +90,8 @@ def diagnose_logprobs(
     own = None
     if own_logprobs is not None:
         own = counted_logprobs(own_logprobs, rollout_logprobs, mask)[0]
-    scores = Scores(trainer, engine, rollout, own, agreement, float(temperature))
-    return judge(scores, float(max_k3))
+    scores = _Scores(trainer, engine, rollout, own, agreement, float(temperature), rescore)
+    return _judge(scores, float(max_k3))
 
 
 def _number(name: str, value: Any) -> float:
@@ -100,18 +105,17 @@ def _number(name: str, value: Any) -> float:
 
 
 @dataclass
-class Scores:
+class _Scores:
     trainer: np.ndarray  # [N]
     engine: np.ndarray  # [N]
     rollout: np.ndarray  # [N], ascending
     own: np.ndarray | None  # [N], without replay
     agreement: float | None
     temperature: float
-    rescore: Rescore | None = None
+    rescore: Rescore | None
 
 
-def judge(scores: Scores, max_k3: float) -> dict[str, Any]:
-    """What `diagnose_logprobs` returns."""
+def _judge(scores: _Scores, max_k3: float) -> dict[str, Any]:
     findings, valid = [], np.ones(len(scores.rollout), bool)
     for side, values in {"trainer": scores.trainer, "engine": scores.engine}.items():
         bad = ~(np.isfinite(values) & (values < 0.01))
@@ -147,7 +151,7 @@ def _wrong_rollouts(k3: np.ndarray, rollout: np.ndarray, max_k3: float) -> list[
     return list(np.flatnonzero(wrong).tolist())
 
 
-def _explain(scores: Scores, wrong: np.ndarray, max_k3: float) -> Finding:
+def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> Finding:
     trainer, engine, rollout = scores.trainer[wrong], scores.engine[wrong], scores.rollout[wrong]
     k3 = _k3(trainer, engine).mean()
     # The agreement of all tokens says little about a few of them.
@@ -166,7 +170,7 @@ def _explain(scores: Scores, wrong: np.ndarray, max_k3: float) -> Finding:
     if side := _shifted(trainer, engine, rollout):
         return found("logprob_shift", f"The trainer's fit the engine's of one token {side}.")
     if scores.rescore is not None:
-        some, table = scores.rescore(wrong)
+        some, table = _rescored(scores.rescore, scores.rollout, wrong)
         if fit := _rescored_temperature(scores.trainer[some], scores.engine[some], table, max_k3):
             return found("temperature", fit[1], temperature=fit[0])
     if _truncated(trainer, engine):
@@ -206,19 +210,36 @@ def _truncated(trainer: np.ndarray, engine: np.ndarray) -> bool:
     return bool(high < 0.05 and (low > _LEAST_KEPT or not engine.any()))
 
 
+def _rescored(
+    rescore: Rescore, rollout: np.ndarray, wrong: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some `wrong` tokens `[N]` of a few rollouts, to keep the pass short, and their `[n, t]`."""
+    numbers, counts = np.unique(rollout[wrong], return_counts=True)
+    longest = numbers[counts.argsort()[-_RESCORED_ROLLOUTS:]]
+    places, some = np.flatnonzero(wrong & np.isin(rollout, longest)), np.zeros_like(wrong)
+    some[places[:: math.ceil(len(places) / _RESCORED_TOKENS)]] = True
+    table = number_array("The result of rescore", rescore(some.copy(), list(_TEMPERATURES)))
+    if table.shape != (wanted := (int(some.sum()), len(_TEMPERATURES))):
+        raise MoeExtError(
+            f"rescore returned the shape {table.shape}. Return {wanted}: a row for each token "
+            "that it is asked for, and a column for each temperature."
+        )
+    return some, table
+
+
 def _rescored_temperature(
     trainer: np.ndarray, engine: np.ndarray, table: np.ndarray, max_k3: float
 ) -> tuple[float, str] | None:
-    """The temperature that fits and the evidence, from the log-probs `[n, TEMPERATURES]`."""
+    """The temperature that fits and the evidence, from the log-probs `[n, t]`."""
     before, after = _k3(trainer, engine).mean(), _k3(table, engine[:, None]).mean(axis=0)
     best = int(after.argmin())
     if after[best] < min(max_k3, before / 2) and len(engine) > 2:
-        fit = TEMPERATURES[best]
+        fit = _TEMPERATURES[best]
         return fit, f"Temperature {fit:g} would fit: it leaves {after[best]:.2g}."
     # A lower temperature makes up for a part of a truncation, so the best fit would be too low.
     cut = [t for t, column in enumerate(table.T) if _truncated(column, engine)]
     if cut and after[cut].min() < before / 2 and not _truncated(trainer, engine):
-        fit = TEMPERATURES[cut[int(after[cut].argmin())]]
+        fit = _TEMPERATURES[cut[int(after[cut].argmin())]]
         return fit, f"A temperature of about {fit:g} and then top-p or top-k would fit."
     return None
 

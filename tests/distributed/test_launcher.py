@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import megatron_moe_ext as ext
 from megatron_moe_ext.cli import main
+from megatron_moe_ext.launcher import Policy
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.model import build_model
 
@@ -87,7 +88,9 @@ def test_trained_weights_load_in_another_layout(tmp_path):
     jobs.run(job)
 
     def largest_change():
-        [model] = build_model(jobs.train_job(), Checkpoint(job.model))
+        policy = Policy(job.model)
+        policy.export(tmp_path / "without an optimizer", "megatron")
+        [model] = policy.model
         before = [parameter.clone() for parameter in model.parameters()]
         state = dist_checkpointing.load({"model0": model.sharded_state_dict()}, str(tmp_path))
         model.load_state_dict(state["model0"])

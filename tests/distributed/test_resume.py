@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 import megatron_moe_ext as ext
 from megatron_moe_ext.launcher import Policy, advantages
-from megatron_moe_ext.launcher.saving import save_for_megatron
 
 MODEL, SAMPLE = data.MODELS["qwen3moe_dense0"], data.DATA / "checkpoint_v1"
 ROLLOUTS = list(ext.read_rollouts(data.rollouts_file("qwen3moe_dense0", "bf16")))[:4]
@@ -60,8 +59,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
         if dist.get_rank() == 1:
             resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, usual[1]))
         messages = [refusal(policy.save, folder)]
-        (tmp_path / "save").mkdir(exist_ok=True)
-        messages.append(refusal(save_for_megatron, policy.model, tmp_path / "save"))
+        messages.append(refusal(policy.export, tmp_path / "save", "megatron"))
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
         dist.barrier()
         assert os.listdir(folder) == ["step-1"]
@@ -105,6 +103,8 @@ def test_what_cannot_be_resumed_or_trained_on(tmp_path):
         assert "folder that holds it" in refusal(policy.resume, tmp_path / "good" / "step-1")
         assert "holds another model" in replaced('"origin": "', '"origin": "0')
         assert "has a model already" in refusal(Policy, MODEL)
+        assert "never overwritten" in refusal(policy.export, tmp_path / "good", "megatron")
+        assert "'huggingface' or 'megatron'" in refusal(policy.export, tmp_path / "new", "gguf")
 
         old = policy.score(ROLLOUTS)
         masked = policy.score(ROLLOUTS, mask=old.logprobs < -3)

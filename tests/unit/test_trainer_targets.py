@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.integrations.policy import MicroBatch
 from megatron_moe_ext.integrations.trainer import Trainer
 
 WORKER = """
@@ -60,3 +61,11 @@ def test_a_target_that_moved_stops_the_import(package, target, source, change, t
     with pytest.raises(ext.MoeExtError, match=r"written for Tiny 1\.2") as error:
         importlib.import_module(f"{package}.backend.worker")
     assert change.format(package) in str(error.value)
+
+
+def test_routes_of_the_wrong_length_name_their_sample():
+    ids = [None, [[[0, 1]]] * 3]
+    with pytest.raises(ext.MoeExtError, match=r"^Sequence 1 of a micro-batch: "):
+        MicroBatch.of([4, 9], ids)
+    with pytest.raises(ext.MoeExtError, match=r"^uid 7: "):
+        MicroBatch.of([4, 9], ids, names=["uid 6", "uid 7"])

@@ -57,6 +57,28 @@ def test_a_temperature_shows_in_the_logprobs_alone(temperature, spread):
     assert found["temperature"] == pytest.approx(temperature, abs=0.11)
 
 
+def test_rescoring_finds_the_temperature_on_a_few_rollouts_of_the_counted_tokens():
+    torch.manual_seed(0)
+    logits, counted = 3 * torch.randn(ROLLOUTS, 100, 50), torch.rand(ROLLOUTS, 100) < 0.8
+    tokens = torch.distributions.Categorical(logits=logits / 0.65).sample()
+    asked = []
+
+    def at(temperature):
+        return torch.distributions.Categorical(logits=logits / temperature).log_prob(tokens)
+
+    def rescore(some, temperatures):
+        asked.append(counted.nonzero()[some, 0])
+        return torch.stack([at(value)[counted][some] for value in temperatures], 1)
+
+    [found] = findings(at(1), at(0.65), counted, rescore=rescore)
+    assert found["temperature"] == 0.65 and "would fit" in found["evidence"]
+    assert not findings(at(1), at(1), counted, rescore=rescore)
+    [rollouts] = asked
+    assert len(rollouts) <= 512 and len(rollouts.unique()) == 8
+    with pytest.raises(MoeExtError, match="a column for each temperature"):
+        findings(at(1), at(0.65), counted, rescore=lambda *arguments: rescore(*arguments).T)
+
+
 def test_a_trainer_that_applies_a_temperature_to_raw_logprobs():
     [found] = findings(*sample(trainer=lambda logits: logits / 0.7), temperature=0.7)
     assert found["temperature"] == pytest.approx(1, abs=0.06)
