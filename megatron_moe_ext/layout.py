@@ -8,7 +8,8 @@ A *span* is the room that a packed batch gives one sequence, its padding include
 Shapes: b batch, s tokens after the CP slice, R router rows, L layers, K experts per token.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -143,13 +144,13 @@ class Rows:
         self.lengths = list(lengths)
         self._bounds = np.cumsum([0, *lengths])
 
-    def sequences(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    @functools.cached_property
+    def sequences(self) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """For each sequence with tokens here: its number, their rows and their positions."""
         rows = np.argsort(self.offset, kind="stable")
         cuts = np.searchsorted(self.offset[rows], self._bounds)
-        for i in np.flatnonzero(np.diff(cuts)):
-            mine = rows[cuts[i] : cuts[i + 1]]
-            yield int(i), mine, self.offset[mine] - self._bounds[i]
+        parts = ((i, rows[cuts[i] : cuts[i + 1]]) for i in np.flatnonzero(np.diff(cuts)).tolist())
+        return [(i, mine, self.offset[mine] - self._bounds[i]) for i, mine in parts]
 
     def tokens(self) -> np.ndarray:
         """`[real rows, 2]`: the sequence and the position of each real row."""
@@ -172,7 +173,7 @@ class Rows:
         # Rows last: every later pass, here and on the device, then runs along contiguous memory.
         ids = np.empty((layers, topk, len(self.offset)), dtype=np.int16)
         ids[:, :, np.flatnonzero(~self.real)] = -1
-        for i, rows, positions in self.sequences():
+        for i, rows, positions in self.sequences:
             wanted = np.array(columns[i])
             span = routes[i].expert_ids[positions, wanted[0] : wanted[-1] + 1]
             ids[:, :, _fast(rows)] = span[:, _fast(wanted - wanted[0])].transpose(1, 2, 0)

@@ -20,7 +20,6 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows, Shard, packed_index
-from megatron_moe_ext.mcore.forward import fill_missing
 from megatron_moe_ext.mcore.plugin import apply_patches
 from megatron_moe_ext.mcore.unsupported import require_supported
 
@@ -267,7 +266,7 @@ class _FirstUse:
             ordered = ids.sort(dim=1).values
             routed = (ordered[:, :1] >= 0) & (ordered.diff(dim=1) != 0).all(dim=1, keepdim=True)
             _, own = default_compute_topk(scores.detach(), topk, num_groups, group_topk)
-            replay.set_target_indices(fill_missing(ids.masked_fill(~routed, -1), own))
+            replay.set_target_indices(torch.where(routed, ids, own).contiguous())
             del replay.get_replay_topk
         stock = type(replay).get_replay_topk
         return stock(replay, scores, topk, num_groups, group_topk, default_compute_topk)

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows, padding_experts
-from megatron_moe_ext.mcore import recordings
+from megatron_moe_ext.mcore import recordings, support
 from megatron_moe_ext.mcore.batch import Batch, to_device
 from megatron_moe_ext.mcore.block import Block
 from megatron_moe_ext.mcore.model import Chunk, Topology, route_columns
@@ -93,7 +92,7 @@ class MicroBatch:
         if block is None:
             self._real = None if self.step is None else batch.own_real_rows()
             return None
-        with record_function("moe_ext.prepare_routes"):
+        with support.profiled("prepare_routes"):
             if block.unsized:
                 block.fill_room(batch.own_lengths(), self.topology)
             self.rows = rows = batch.rows(block.lengths, block.token_index)
@@ -148,16 +147,12 @@ class MicroBatch:
     def choose(self, layer: int, own_topk: Callable[[], Tensor]) -> Tensor:
         """int64 `[R, K]`: the replayed experts, and `own_topk()` where a route is missing."""
         assert self._ids is not None
-        ids = self._ids[layer].T
-        if self.finished:
-            return ids.to(torch.int64, memory_format=torch.contiguous_format)
-        own = own_topk()
-        chosen = fill_missing(ids, own)
-        ids.copy_(chosen)  # decided once: a near tie cannot flip in recompute
-        if self._own is not None:
-            self._own[layer].T.copy_(own)
-        self._reached.append(layer)
-        return chosen
+        ids = self._ids[layer]
+        if not self.finished:  # decided once: a near tie cannot flip in recompute
+            own = torch.empty_like(ids) if self._own is None else self._own[layer]
+            torch.where(ids < 0, own.copy_(own_topk().T), ids, out=ids)
+            self._reached.append(layer)
+        return ids.T.to(torch.int64, memory_format=torch.contiguous_format)
 
     def count(self, layer: int, routing: Tensor) -> None:
         """`routing` is a mask `[R, E]`, or for some dispatchers expert ids `[R, K]`."""
@@ -194,7 +189,7 @@ class MicroBatch:
         if step is None:
             require_covered(self._uncovered)  # a step does so later, without waiting for the device
         else:
-            with record_function("moe_ext.count"):
+            with support.profiled("count"):
                 self._add_to(step)
         self.finished = True
         self.block = self.step = self.run = self._own = self._replayed = None
@@ -255,7 +250,7 @@ class MicroBatch:
         assert self._replayed is not None
         prompts = block.prompt_lengths or [0] * len(block.routes)
         parts = np.zeros(len(rows.real), dtype=np.int64)  # padding is never replayed
-        for i, mine, positions in rows.sequences():
+        for i, mine, positions in rows.sequences:
             whole = block.routes[i].expert_ids
             parts[mine] = 2 * PARTS * i + parts_of(whole, prompts[i], positions)
         part, replayed = to_device(parts, ids.device), to_device(self._replayed, ids.device)
@@ -279,8 +274,3 @@ def as_mask(routing: Tensor, num_experts: int) -> Tensor:
         return routing
     mask = routing.new_zeros((len(routing), num_experts + 1), dtype=torch.bool)
     return mask.scatter_(1, routing.long() + 1, True)[:, 1:]
-
-
-def fill_missing(ids: Tensor, own: Tensor) -> Tensor:
-    """`ids` `[R, K]`, with the router's `own` top-k in the rows that are -1."""
-    return torch.where(ids >= 0, ids, own).contiguous()

@@ -8,12 +8,11 @@ import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from numpy.typing import ArrayLike
-from torch.profiler import record_function
 
 from megatron_moe_ext.config import BALANCING_KEYS, Config
 from megatron_moe_ext.debug.dumper import Dumper
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore import recordings
+from megatron_moe_ext.mcore import recordings, support
 from megatron_moe_ext.mcore.balancing.balancer import Balancer
 from megatron_moe_ext.mcore.block import Block, checked_routes
 from megatron_moe_ext.mcore.dumps import LayerDumps
@@ -229,7 +228,7 @@ class MoeHandle:
             raise
         finally:
             self._step = None
-        with record_function("moe_ext.finish_step"):
+        with support.profiled("finish_step"):
             if self._balancer is not None:
                 self._balancer.close_step(step)
             totals = step.finish(self._device, self._monitor.writes_statistics)

@@ -1,5 +1,6 @@
 """What a step reports. Shapes: M MoE layers, E experts."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,7 @@ class StepReport:
 
     def metrics(self) -> dict[str, float]:
         """A fixed set of `moe/...` values, ready for a logger."""
-        totals, counts = self._finished(), self.expert_counts
+        totals = self._finished()
         sums, layers = totals.sums, totals.agreement.layers
         agreement, missing = share(layers), share(totals.missing)
 
@@ -65,13 +66,15 @@ class StepReport:
             """An empty segment repeats the whole, and no replay is no agreement."""
             return _or(value, _or(agreement, 0.0))
 
-        skew = counts.amax(1) / counts.double().mean(1)
+        counts = totals.counts.numpy().sum(0)
+        mean = counts.mean(1)
+        skew = np.divide(counts.max(1), mean, out=np.ones_like(mean), where=mean > 0)
         return {
             "moe/agreement": _or(agreement, 1.0),
             "moe/fallback_fraction": _or(missing, 0.0),
             "moe/rank_imbalance": ratio("balanced", "layer_calls", 1.0),
             "moe/rank_imbalance_unbalanced": ratio("unbalanced", "layer_calls", 1.0),
-            "moe/expert_imbalance": float(skew.nan_to_num(1.0).mean()),
+            "moe/expert_imbalance": float(skew.mean()),
             "moe/balancing_bytes_sent": sums["bytes_sent"],
             "moe/balancing_predicted_saving": ratio("saving", "stock_time", 0.0),
             "moe/replayed_fraction": _or(1 - missing, 0.0),
@@ -82,4 +85,4 @@ class StepReport:
 
 
 def _or(value: float, otherwise: float) -> float:
-    return float(np.nan_to_num(value, nan=otherwise))
+    return otherwise if math.isnan(value) else float(value)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
-from torch.profiler import record_function
 
 from megatron_moe_ext.mcore import support
 from megatron_moe_ext.mcore.forward import MicroBatch
@@ -67,7 +66,7 @@ class RouterHook:
         gradient.
         """
         assert self._micro_batch is not None
-        with record_function("moe_ext.replay"):
+        with support.profiled("replay"):
             chosen = self._micro_batch.choose(
                 self._layer,
                 lambda: default_compute_topk(scores.detach(), topk, num_groups, group_topk)[1],

@@ -178,8 +178,11 @@ class Step:
         flat = torch.zeros(sum(map(math.prod, sizes.values())), dtype=torch.float64, device=device)
         mine = tables(flat)
         mine["counts"] = mine["counts"][groups.ep.rank() if by_ep_rank else 0]
+        on_host = [0 if isinstance(value, Tensor) else value for value in self._sums.values()]
+        mine["sums"].add_(to_device(np.array(on_host, dtype=np.float64), device))
         for place, value in enumerate(self._sums.values()):
-            mine["sums"][place].add_(value.to(device) if isinstance(value, Tensor) else value)
+            if isinstance(value, Tensor):
+                mine["sums"][place].add_(value.to(device))
         for (table, first, _), rows in self._rows.items():
             added = rows if isinstance(rows, Tensor) else to_device(rows, device)
             mine[table][first : first + len(rows)].add_(added)

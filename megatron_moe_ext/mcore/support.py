@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -57,7 +58,7 @@ def check_targets() -> None:
     tensor = torch.ones(1, device="cpu")
     for owner, names in [
         (torch._C, ["_current_autograd_node"]),
-        (torch.autograd, ["_get_sequence_nr", "_is_checkpoint_valid"]),
+        (torch.autograd, ["_get_sequence_nr", "_is_checkpoint_valid", "_profiler_enabled"]),
         (Node, ["_sequence_nr"]),
         (tensor, ["_version", "_backward_hooks", "_post_accumulate_grad_hooks"]),
         (parallel_state, ["_DATA_PARALLEL_GROUP_GLOO"]),
@@ -106,6 +107,12 @@ def _unknown_release(change: str) -> MoeExtError:
         f"In megatron-core {__version__} with torch {torch.__version__}, {change}. "
         "Install a release from 0.16 to 0.21, with torch 2.6 to 2.14."
     )
+
+
+def profiled(name: str) -> AbstractContextManager[object]:
+    """A profiler's range. One that nobody records would cost as much as a layer's replay."""
+    on = torch.autograd._profiler_enabled()
+    return torch.profiler.record_function(f"moe_ext.{name}") if on else nullcontext()
 
 
 def running_node() -> Node | None:

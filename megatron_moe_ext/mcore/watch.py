@@ -88,7 +88,7 @@ class Watch:
         places = dict(zip(excerpts, ids, strict=True))
         first = self._topology.groups.dp.rank() * step.samples_per_rank
         for batch in (batch for batch in step.replayed if batch.own is not None):
-            for i, rows, positions in batch.rows.sequences():
+            for i, rows, positions in batch.rows.sequences:
                 if (number := first + batch.first + i) in excerpts:
                     _fill(places[number], excerpts[number].start, batch, i, rows, positions, layers)
         shared = to_device(ids, device)

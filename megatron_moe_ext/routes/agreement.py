@@ -7,6 +7,7 @@ Shapes: N samples, M MoE layers, P parts of a segment, T tokens, C layer rows, K
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -103,9 +104,11 @@ class Counts:
 
 def _below(counts: np.ndarray, layers: int, usual: Any, gap: Any) -> np.ndarray:
     """Lower by `gap`, on more tokens than bad luck explains even if half the gap were usual."""
-    found, expected = shares(counts), np.clip(1 - usual + gap / 2, 0.01, 0.99)
-    evidence = surprise(1 - found, expected, counts[..., 1] / layers)
-    return np.asarray((found < usual - gap) & (evidence > bar(found.size)))
+    found = shares(counts)
+    if (low := found < usual - gap).any():
+        expected = np.clip(1 - usual + gap / 2, 0.01, 0.99)
+        low &= surprise(1 - found, expected, counts[..., 1] / layers) > bar(found.size)
+    return np.asarray(low)
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ def find_lows(counts: Counts, floor: float, history: Sequence[np.ndarray] = ()) 
         return Lows(False, None, False, [])
     # Rounding wears agreement down layer by layer, where a fault makes a cliff.
     before = np.full_like(by_layer, np.nan)
-    before[seen] = np.median(by_layer[seen]), *by_layer[seen[:-1]]
+    before[seen] = statistics.median(by_layer[seen]), *by_layer[seen[:-1]]
     low = counts.layers_below(before, _LAYER_MARGIN)
     low |= counts.layers_below(1, 1 - floor / 2)
     low |= counts.layers_below(usual_agreement(history), _STEP_MARGIN)
@@ -151,7 +154,7 @@ def find_lows(counts: Counts, floor: float, history: Sequence[np.ndarray] = ()) 
 
     by_segment = counts.samples.sum(axis=2)
     whole = by_segment.sum(axis=1, keepdims=True)
-    usual = float(np.nanquantile(shares(whole), 0.75))
+    usual = float(np.quantile(shares(whole[whole[..., 1] > 0]), 0.75))
     pieces = np.concatenate([whole, by_segment, counts.samples.reshape(len(whole), -1, 2)], axis=1)
     samples = counts.below(pieces, usual, min(_SAMPLE_MARGIN, usual / 2)).any(axis=1)
     return Lows(

@@ -73,8 +73,8 @@ def test_a_micro_batch_runs_on_the_meta_device_from_pinned_memory():
             with moe.replay(routes):
                 model(meta(2, 16, dtype=torch.int64))
         assert any("flat.cpu()" in str(entry.statement) for entry in error.traceback)
-        # Real rows, padding rows, ids, parts, replayed cells, own top-k and missing routes.
-        assert copies == [True] * 7
+        # Real rows, padding rows, ids, parts, replayed cells, own top-k, sums and missing routes.
+        assert copies == [True] * 8
 
     model, copies, move = None, [], torch.Tensor.to
     ranks.run(1, rank)

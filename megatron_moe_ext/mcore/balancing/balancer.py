@@ -7,10 +7,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from torch.profiler import record_function
 
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.mcore import support
 from megatron_moe_ext.mcore.balancing import planner, speeds, survey
 from megatron_moe_ext.mcore.balancing.dispatch import changed_message, widen_hybridep
 from megatron_moe_ext.mcore.balancing.forecast import Forecast
@@ -91,7 +91,7 @@ class Balancer:
         """Fill its plans from its host `ids` `[L, K, R]`. Collective, with routes or without."""
         if self._layers.keys().isdisjoint(micro_batch.ordinals):
             return
-        with record_function("moe_ext.plan_replicas"):
+        with support.profiled("plan_replicas"):
             run = micro_batch.run
             if run is not None and run is not self._run:
                 self._join(run, micro_batch.step)

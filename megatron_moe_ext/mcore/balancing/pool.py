@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import support
@@ -122,7 +121,7 @@ class Pool:
         replicas, kept = plan.replicas, self._kept.get(plan.layer)
         if replicas is None or replicas.resident:
             return
-        with record_function("moe_ext.send_weights"):
+        with support.profiled("send_weights"):
             if self._arriving is not None:
                 self._arriving.wait()  # frees what was packed for it
             if kept is not None and kept.replicas is replicas:
@@ -167,7 +166,7 @@ class Pool:
     def _send_home(
         self, replicas: Replicas, gradients: ByExpert, trainable: list[int], direct: bool
     ) -> Return | None:
-        with record_function("moe_ext.return_gradients"):
+        with support.profiled("return_gradients"):
             self._deliver()
             way, nbytes = replicas.send_home(gradients, trainable)
         self.bytes_sent += nbytes

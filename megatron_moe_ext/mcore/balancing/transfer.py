@@ -13,7 +13,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
+
+from megatron_moe_ext.mcore import support
 
 # Some experts, each as the list of its parameters or of their gradients.
 ByExpert = Sequence[Sequence[Tensor]]
@@ -59,7 +60,7 @@ class Return:
         """Wait for the gradients of these parameters, or of all, and hand them out once."""
         wanted = [parameters is None or pair[0] in parameters for pair in self.gradients]
         if parameters is None or any(wanted):
-            with record_function("moe_ext.wait_for_gradients"):
+            with support.profiled("wait_for_gradients"):
                 self.work.wait()
         pairs = list(zip(self.gradients, wanted, strict=True))
         self.gradients = [pair for pair, taken in pairs if not taken]
@@ -124,7 +125,7 @@ class Replicas:
         """This rank's replicas as rows of bytes."""
         assert self._rows is not None
         if self._work is not None:
-            with record_function("moe_ext.wait_for_weights"):
+            with support.profiled("wait_for_weights"):
                 self._work.wait()
             for row, weights in self._copies:
                 self._rows.data[row] = weights
