@@ -26,9 +26,13 @@ from megatron_moe_ext.launcher.policy import Policy
 from megatron_moe_ext.launcher.settings import EngineSettings
 from megatron_moe_ext.launcher.task import Reward, prompt_of, reward_of
 from megatron_moe_ext.launcher.world import on_first_rank
+from megatron_moe_ext.routes.read import parse_rollouts
 from megatron_moe_ext.routes.rollout import Rollout
 from megatron_moe_ext.settings import load_settings
 
+# A server would fill these in from the model's generation_config.json, or from its own flags.
+WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+NO_ROUTES = "returns no routes. Start it with --enable-return-routed-experts"
 _HEADERS = {"Content-Type": "application/json"}
 _REQUESTS_AT_ONCE = 256
 _PROBE_TOKENS = 130  # A prefix cache holds whole blocks, of up to 128 tokens.
@@ -50,6 +54,8 @@ class Engine(ABC):
         timeout: The seconds that one batch of rollouts or one weight update may take.
         weights_path: A folder that the server can read too. The default is a temporary one.
     """
+
+    _name: str  # the server's for its model, from `_check_server`
 
     def __init__(
         self,
@@ -191,6 +197,15 @@ class Engine(ABC):
         except ValueError:
             pass
         raise self._error(f"answered {path} with HTTP {response.status}: {text:.400}. {remedy}")
+
+    def _rollouts(self, reply: Any) -> list[Rollout]:
+        try:
+            return parse_rollouts(reply, model=self._policy.shape)
+        except MoeExtError as error:
+            raise self._error(
+                f"serves {self._name}, which seems to be another model ({error}) Start it on the "
+                "model that you train"
+            ) from None
 
     def _credentials(self) -> dict[str, str]:
         return {}

@@ -7,14 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.launcher.engine import Engine, Reply
-from megatron_moe_ext.routes.read import parse_rollouts
+from megatron_moe_ext.launcher.engine import NO_ROUTES, WHOLE_DISTRIBUTION, Engine, Reply
 
 _KEY = "SGLANG_ADMIN_API_KEY"
 _SAME_KEY = f"Start it with --admin-api-key KEY, and set {_KEY} to the same key"
-# The server would fill these in from its --preferred-sampling-params.
-_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _WANTED = {"return_logprob": True, "return_routed_experts": True, "return_prompt_token_ids": True}
 
 
@@ -36,7 +32,7 @@ class SGLang(Engine):
         except (LookupError, TypeError):
             raise self._error(f"does not describe itself as SGLang does. {remedy}") from None
         if not routed:
-            raise self._error("returns no routes. Start it with --enable-return-routed-experts")
+            raise self._error(NO_ROUTES)
         if self._policy.temperature != 1:
             # This top-p leaves only the likeliest token. A top-k of 1 would ignore the temperature.
             cold, hot = (self._sample([0], 1, 1, t, 0, top_p=1e-9).rollouts[0] for t in (0.5, 2.0))
@@ -62,7 +58,7 @@ class SGLang(Engine):
     ) -> Reply:
         sampling = {"n": n, "max_new_tokens": max_tokens, "temperature": temperature}
         # No seed is sent: seeded sampling ends a server that lacks the compiled kernels.
-        sampling |= _WHOLE_DISTRIBUTION | more
+        sampling |= WHOLE_DISTRIBUTION | more
         field = "text" if isinstance(prompt, str) else "input_ids"
         body = {field: prompt, "sampling_params": sampling, **_WANTED}
         remedy = "Check the prompts and max_tokens, or look in its log"
@@ -75,14 +71,8 @@ class SGLang(Engine):
             whole = False
         if not whole:  # as after an abort
             raise self._error(f"sent no completion with routes: {reply!r:.200}. Look in its log")
-        try:
-            rollouts = parse_rollouts(samples, model=self._policy.shape)
-        except MoeExtError as error:
-            raise self._error(
-                f"serves {self._name}, which seems to be another model ({error}) Start it on the "
-                "model that you train"
-            ) from None
-        return Reply(rollouts, [sample.get("text", "") for sample in samples], cached)
+        texts = [sample.get("text", "") for sample in samples]
+        return Reply(self._rollouts(samples), texts, cached)
 
     def _load(self, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": True}

@@ -3,13 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.launcher.engine import Engine, Reply
-from megatron_moe_ext.routes.read import parse_rollouts
+from megatron_moe_ext.launcher.engine import NO_ROUTES, WHOLE_DISTRIBUTION, Engine, Reply
 
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
-# The server would fill these in from the model's generation_config.json.
-_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class VLLM(Engine):
@@ -43,7 +39,7 @@ class VLLM(Engine):
         **more: Any,
     ) -> Reply:
         body = {"model": self._name, "prompt": prompt, "n": n, "max_tokens": max_tokens}
-        body |= {"temperature": temperature, "seed": seed, **_WHOLE_DISTRIBUTION, **more}
+        body |= {"temperature": temperature, "seed": seed, **WHOLE_DISTRIBUTION, **more}
         body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
         remedy = "Check the prompts and max_tokens, or look in its log"
         reply = self._request("POST", "/v1/completions", body, remedy=remedy)
@@ -54,14 +50,8 @@ class VLLM(Engine):
         except (LookupError, TypeError, AttributeError):
             raise self._error(f"sent no completion: {reply!r:.200}. Look in its log") from None
         if not routed:
-            raise self._error("returns no routes. Start it with --enable-return-routed-experts")
-        try:
-            rollouts = parse_rollouts(reply, model=self._policy.shape)
-        except MoeExtError as error:
-            raise self._error(
-                f"serves {self._name}, which seems to be another model ({error}) Start it on the "
-                "model that you train"
-            ) from None
+            raise self._error(NO_ROUTES)
+        rollouts = self._rollouts(reply)
         if details is None:
             raise self._error(
                 "does not report hits in its prefix cache, so a reset cannot be checked. Start it "
