@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import importlib.util
+import json
 import os
+import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -129,6 +132,40 @@ def check_r3(setup, folder, flags="", spares=0, padded=False):
 def test_r3_equals_one_rank(spares, tmp_path, capfd):
     check_r3(checks.SPLIT, tmp_path, spares=spares)
     assert capfd.readouterr().err.count(f"{checks.ACTIVE} verl. It replays the engine's") == 1
+
+
+# Ray listens on every interface and leaves daemons, so it gets a network and processes of its own.
+ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+ALONE += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+
+
+@pytest.mark.parametrize("way", ["inherited", "option", "pythonpath"])
+def test_rays_workers_replay_and_balance(way, tmp_path, monkeypatch):
+    """The ways of docs/trainers.md. The last two use only the job's runtime environment."""
+    if not shutil.which("unshare") or subprocess.run([*ALONE, "true"]).returncode:
+        pytest.skip("needs Linux namespaces")
+    setup, run = Setup(ep=2), [sys.executable, "-m", "megatron_moe_ext", "run", "--"]
+    wanted = oracle.reference(setup)
+    (tmp_path / "reference").write_bytes(pickle.dumps((setup, wanted)))
+    usual = dict(PYTHONPATH=str(ROOT), GLOO_SOCKET_IFNAME="lo", RAY_USAGE_STATS_ENABLED="0")
+    for name, value in (usual | {"MOE_EXT_CONFIG": ""}).items():
+        monkeypatch.setenv(name, value)
+    checks.configure(tmp_path, spares=1)
+    variables = {} if way == "inherited" else {"MOE_EXT_CONFIG": os.environ.pop("MOE_EXT_CONFIG")}
+    if way == "option":
+        variables[OPTION] = "megatron_moe_ext.integrations.verl"
+    if way == "pythonpath":
+        path = subprocess.check_output([*run, "printenv", "PYTHONPATH"], text=True)
+        variables["PYTHONPATH"] = path.strip()
+
+    driver = [sys.executable, "-m", "tests.trainers.verl_on_ray", tmp_path, json.dumps(variables)]
+    command = [*ALONE, *([] if variables else run), *driver]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert f"{checks.ACTIVE} verl. It replays the engine's" in done.stderr
+    checks.assert_metrics(json.loads((tmp_path / "logged").read_text()), wanted, spares=1)
+    counts = ext.read_statistics(tmp_path / "statistics").counts
+    np.testing.assert_array_equal(counts, [wanted.counts])
 
 
 FIXED = (
