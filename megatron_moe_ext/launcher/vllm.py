@@ -38,8 +38,8 @@ class VLLM(Engine):
         seed: int,
         **more: Any,
     ) -> Reply:
-        body = {"model": self._name, "prompt": prompt, "n": n, "max_tokens": max_tokens}
-        body |= {"temperature": temperature, "seed": seed, **WHOLE_DISTRIBUTION, **more}
+        body: dict[str, Any] = {"model": self._name, "prompt": prompt, "n": n, "seed": seed}
+        body |= {"max_tokens": max_tokens, "temperature": temperature, **WHOLE_DISTRIBUTION, **more}
         body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
         remedy = "Check the prompts and max_tokens, or look in its log"
         reply = self._request("POST", "/v1/completions", body, remedy=remedy)
