@@ -87,11 +87,13 @@ def replay() -> Figures:
         setup, size = Setup(te=ranks.HAS_TE, model=shape), (2, 8192 if ranks.HAS_TE else 2048)
     else:
         setup, size = Setup(model=_shape(4, 256, 128, 32, 8)), (2, 256)
-    [(stock, replayed)] = ranks.run(1, _replay_seconds, setup, size, 60, gpu=ranks.GPUS > 0)
+    [(stock, replayed)] = ranks.run(
+        1, _replay_seconds, setup, size, 200, gpu=ranks.GPUS > 0, timeout=1200
+    )
     device = "GPU" if ranks.GPUS else "CPU"
     return [
         (f"Stock step on one {device}", f"{np.median(stock) * 1000:.0f} ms"),
-        ("Added by replay and counting", median(replayed / stock - 1, "+.1%")),
+        ("Added by replay, counting and the diagnosis", median(replayed / stock - 1, "+.1%")),
     ]
 
 
