@@ -160,7 +160,9 @@ def test_rays_workers_replay_and_balance(way, tmp_path, monkeypatch):
 
     driver = [sys.executable, "-m", "tests.trainers.verl_on_ray", tmp_path, json.dumps(variables)]
     command = [*ALONE, *([] if variables else run), *driver]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=400, start_new_session=True
+    )
     assert done.returncode == 0, done.stderr
     assert f"{checks.ACTIVE} verl. It replays the engine's" in done.stderr
     checks.assert_metrics(json.loads((tmp_path / "logged").read_text()), wanted, spares=1)
