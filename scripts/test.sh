@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the package into .venv and runs the tests in two processes. Arguments go to pytest, so
-# `-n 0` runs them in one, and `-m slow` runs the few long ones that are otherwise left out.
+# `-n 0` runs them in one, and `-m slow` runs the long ones that are otherwise left out.
 . "$(dirname "$0")/_environment.sh"
 
 install -e ".[test]"

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       PIP_NO_CACHE_DIR: "1" # saves disk: four environments install torch
     steps:

@@ -84,6 +84,7 @@ def test_a_long_read_shows_its_progress_on_a_terminal(tmp_path):
     assert "Reading [b]ig.jsonl" in screen and "100%" in screen
 
 
+@pytest.mark.slow
 def test_the_example_config_trains_and_leaves_statistics(tmp_path):
     config = data.ROOT / "configs" / "train.yaml"
     out, _ = commands.python(*MOE_EXT, "train", config, "--json", cwd=tmp_path)

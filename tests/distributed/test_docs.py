@@ -41,6 +41,7 @@ def test_an_example_runs(name, tmp_path, monkeypatch):
     assert ranks.run(1, exec, EXAMPLES[name], {}) == [None]
 
 
+@pytest.mark.slow
 def test_the_readmes_integration_example_runs():
     example = ROOT / "examples" / "integration.py"
     assert blocks(PAGES[0]) == [example.read_text()]

@@ -54,6 +54,7 @@ def test_a_step_that_fails_on_one_rank_fails_on_all(setup, culprit, cause):
     assert ranks.run(setup.world, rank, timeout=60) == [([True] * 3, 2)] * setup.world
 
 
+@pytest.mark.slow
 def test_an_error_is_not_held_back_by_ranks_that_are_stuck():
     """The other rank waits in Megatron's all-to-all, and leaves it at the job's timeout."""
 
@@ -104,6 +105,7 @@ def test_statistics_that_only_one_rank_asks_for(tmp_path):
     assert ext.read_statistics(tmp_path).counts.sum() == 3 * 2 * 8 * training.WIDTH
 
 
+@pytest.mark.slow
 def test_a_backend_of_another_name():
     """The name tells neither the device nor that the host can use it. The timeout is the job's."""
 

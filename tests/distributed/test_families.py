@@ -4,7 +4,7 @@ import resource
 import shutil
 import signal
 
-from tests.support import families, jobs, ranks
+from tests.support import families, jobs, layouts, ranks
 
 # isort: split
 import pytest
@@ -82,7 +82,7 @@ def _in_transformers(source, target):
     return before, families.logprobs(families.load(target / "trained")), grad_norm.item()
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=layouts.quick(LAYOUTS, "tp2-pp2-ep2"))
 def trained(request, saved, tmp_path_factory):
     """The exports' folder, and for each model our results and those of transformers."""
     layout, root = LAYOUTS[request.param], tmp_path_factory.mktemp("exports")

@@ -182,6 +182,7 @@ def test_the_step_names_each_fault(planted, parallel):
     assert "Likely cause: weights. The first bad layer is 2. Seen in " in alarm
 
 
+@pytest.mark.slow
 def test_the_commands_name_each_fault(planted, tmp_path):
     def job(number, fault):
         path, model = tmp_path / f"{number}.safetensors", data.MODELS[QWEN]

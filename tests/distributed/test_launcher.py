@@ -4,7 +4,7 @@ import dataclasses
 import json
 import shutil
 
-from tests.support import data, jobs, ranks
+from tests.support import data, jobs, layouts, ranks
 
 # isort: split
 import numpy as np
@@ -37,7 +37,7 @@ def one_rank_step():
     return jobs.run(jobs.train_job())[0][0]
 
 
-@pytest.mark.parametrize("layout", jobs.LAYOUTS)
+@pytest.mark.parametrize("layout", layouts.quick(jobs.LAYOUTS, "tp2", "cp2-packed", "pp2-vpp2-ep2"))
 def test_every_layout_gives_vllms_logprobs_and_one_ranks_gradient(layout, one_rank_step):
     common = dict(parallel=jobs.LAYOUTS[layout], micro_batch_size=6)
     *results, [step] = jobs.run(
@@ -83,6 +83,7 @@ def test_the_three_modes():
     assert (r2[0]["moe/fallback_fraction"], off[0]["moe/fallback_fraction"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_trained_weights_load_in_another_layout(tmp_path):
     job = jobs.train_job(parallel={"ep": 2}, lr=1e-4, save=tmp_path)
     jobs.run(job)

@@ -130,6 +130,7 @@ def test_hybrideps_buffer_fits_whichever_model_runs_first():
     ranks.run(4, rank)
 
 
+@pytest.mark.slow
 def test_the_recipes_pass_the_checks_at_attach():
     """On 4 ranks whatever their EP, and with FP8 set after Megatron's check for its library."""
     recipes = json.loads((DATA / "recipes.json").read_text())

@@ -23,7 +23,7 @@ ROLLOUTS = list(ext.read_rollouts(data.rollouts_file("qwen3moe_dense0", "bf16"))
 @pytest.mark.parametrize(
     "settings",
     [
-        dict(parallel={"tp": 2, "ep": 2}, dtype="bf16"),
+        pytest.param(dict(parallel={"tp": 2, "ep": 2}, dtype="bf16"), marks=pytest.mark.slow),
         dict(parallel={"pp": 2, "vpp": 2}, mode="r2"),
     ],
     ids=str,

@@ -44,6 +44,7 @@ def test_other_processes_import_nothing_and_keep_their_own_sitecustomize(tmp_pat
     assert out == "theirs\n[]\n"
 
 
+@pytest.mark.slow
 def test_a_bad_config_stops_the_process(tmp_path):
     code = "import megatron_moe_ext as ext; ext.cpu.enable()"
     _, err = commands.python("-c", code, PYTHONPATH=PATCHES, MOE_EXT_CONFIG="absent.yaml", code=1)

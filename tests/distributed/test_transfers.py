@@ -41,6 +41,7 @@ def test_three_optimizer_steps_with_kept_replicas(setup):
     assert metrics["moe/balancing_predicted_saving"] > 0
 
 
+@pytest.mark.slow
 @layouts.parametrize(
     {
         "no-recompute": Setup(pp=2, ep=2, model=layouts.DEEP | {"moe_ffn_hidden_size": 360}),

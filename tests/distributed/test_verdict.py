@@ -22,6 +22,7 @@ def named(result):
     return [found["cause"] for found in result["verdict"]["findings"]]
 
 
+@pytest.mark.slow
 def test_a_temperature_under_tp_and_cp(tmp_path):
     """With its head scaled by 0.7, the model gives vLLM's log-probs at temperature 0.7."""
     model = changed_model(tmp_path / "model", lambda weights: weights["lm_head.weight"].mul_(0.7))

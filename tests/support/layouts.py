@@ -121,9 +121,15 @@ def _first_release(setup):
     return (0, 18) if setup.hybrid else (0, 16)
 
 
+def quick(names, *chosen):
+    """`names` as test parameters, with all but the chosen ones marked as slow."""
+    return [pytest.param(name, marks=[] if name in chosen else pytest.mark.slow) for name in names]
+
+
 def parametrize(setups):
+    slow = {"everything": [pytest.mark.slow]}
     cases = [
-        pytest.param(setup, id=name, marks=since(*_first_release(setup)))
+        pytest.param(setup, id=name, marks=[since(*_first_release(setup)), *slow.get(name, [])])
         for name, setup in setups.items()
     ]
     return pytest.mark.parametrize("setup", cases)
