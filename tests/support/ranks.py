@@ -90,6 +90,13 @@ def _rank(rank, world, folder, gpu, timeout, function, args):
         lines = traceback.format_exc().split("  File ")
         text = "  File ".join(line for line in lines if "/torch/nn/modules/" not in line)
         (folder / f"{time.time_ns()}.error").write_text(f"Rank {rank}: {text}")
-        os._exit(1)
+        _leave(1)
     sys.stdout.flush()
-    os._exit(0)
+    _leave(0)
+
+
+def _leave(code):
+    """Clean-up can hang and is skipped, so end the helper that Megatron's checkpoints start."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(code)
