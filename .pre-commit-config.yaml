@@ -25,5 +25,5 @@ repos:
           ruff check --select TID251 --config
           'lint.flake8-tidy-imports.banned-api."torch.distributed".msg = "Communicate in mcore/."'
         language: system
-        files: ^megatron_moe_ext/(layout\.py$|(routes|balance|placement|stats)/)
+        files: ^megatron_moe_ext/(layout\.py$|(rollouts|models|diagnosis|replica_plan|placement|stats)/)
         types: [python]

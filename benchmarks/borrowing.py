@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_moe_ext import Config, read_statistics
-from megatron_moe_ext.balance.replicas import as_slots, plan_replicas, share_out, slot_tables
+from megatron_moe_ext.replica_plan.replicas import as_slots, plan_replicas, share_out, slot_tables
 
 GRANITE = Path(__file__).parents[1] / "tests" / "data" / "granite_routes.npz"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_moe_ext import read_statistics
-from megatron_moe_ext.balance.replicas import Replica, plan_replicas
-from megatron_moe_ext.balance.timed import Costs, plan_for_time, time_of
+from megatron_moe_ext.replica_plan.replicas import Replica, plan_replicas
+from megatron_moe_ext.replica_plan.timed import Costs, plan_for_time, time_of
 
 NEAR, FAR, RANKS_PER_NODE, TOPK, MICRO_BATCHES = 2000, 13333, 8, 8, 8
 # Experts, ranks, tokens per rank, and attention's time over the experts'.

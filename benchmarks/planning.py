@@ -15,8 +15,8 @@ import torch
 
 from benchmarks.loans import FAR, NEAR, RANKS_PER_NODE, SPREAD, TOPK, costs_of
 from megatron_moe_ext import Config, read_statistics
-from megatron_moe_ext.mcore.balancing.forecast import count_routes
-from megatron_moe_ext.mcore.balancing.planner import TRAINABLE_SHIFT, Planner, Question
+from megatron_moe_ext.mcore.replicas.forecast import count_routes
+from megatron_moe_ext.mcore.replicas.planner import TRAINABLE_SHIFT, Planner, Question
 
 TOKENS, FLAG = 4096, 1 << TRAINABLE_SHIFT
 

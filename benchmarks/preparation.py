@@ -16,9 +16,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.peers import only_modules, unpacked
 from megatron_moe_ext import Routes, layout
-from megatron_moe_ext.mcore.forward import route_columns
+from megatron_moe_ext.mcore.micro_batch import route_columns
 from megatron_moe_ext.mcore.model import Topology
-from megatron_moe_ext.routes.model_shape import ModelShape
+from megatron_moe_ext.models.shape import ModelShape
 
 LENGTHS = [4096] * 8
 SHAPE = ModelShape(num_layers=48, moe_layers=tuple(range(48)), num_experts=128, topk=8)

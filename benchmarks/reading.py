@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_moe_ext.routes.model_shape import ModelShape
-from megatron_moe_ext.routes.read import read_rollouts
+from megatron_moe_ext.models.shape import ModelShape
+from megatron_moe_ext.rollouts.readers.read import read_rollouts
 
 TOKENS, PROMPT = 1024, 256
 SHAPE = ModelShape(num_layers=48, moe_layers=tuple(range(48)), num_experts=128, topk=8)

@@ -9,8 +9,8 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
+from megatron_moe_ext.diagnosis.causes import Cause
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.routes.causes import Cause
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
 

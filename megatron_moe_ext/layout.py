@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.routes import Routes, has_route
+from megatron_moe_ext.rollouts.routes import Routes, has_route
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from megatron_moe_ext.cli.output import json_option, note, print_json, progress_bar, say
+from megatron_moe_ext.diagnosis.preflight import check_file, read_request
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.model_shape import ModelShape, as_shape
-from megatron_moe_ext.routes.preflight import check_file, read_request
-from megatron_moe_ext.routes.records import find_files
+from megatron_moe_ext.models.shape import ModelShape, as_shape
+from megatron_moe_ext.rollouts.readers.records import find_files
 
 _LAYERS = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?")
 

@@ -6,7 +6,7 @@ import click
 
 from megatron_moe_ext.cli.launching import Result, print_mismatch, run_jobs
 from megatron_moe_ext.cli.output import json_option, print_json, print_table, say
-from megatron_moe_ext.routes.verdict import MAX_K3
+from megatron_moe_ext.diagnosis.verdict import MAX_K3
 
 _WORST_SHOWN = 5
 _SIZES = {

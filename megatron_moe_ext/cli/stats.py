@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from megatron_moe_ext.balance.estimate import ATTENTION, Estimate, Job, estimate
 from megatron_moe_ext.checks import MAX_LAYERS
 from megatron_moe_ext.cli.output import (
     json_option,
@@ -22,6 +21,7 @@ from megatron_moe_ext.cli.output import (
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
 from megatron_moe_ext.files import write_file
+from megatron_moe_ext.replica_plan.estimate import ATTENTION, Estimate, Job, estimate
 from megatron_moe_ext.stats.files import parse_step_range
 from megatron_moe_ext.stats.health import balancing_text, replay_health
 from megatron_moe_ext.stats.reader import read_statistics

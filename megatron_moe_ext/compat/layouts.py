@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Shard, cp_positions
-from megatron_moe_ext.routes.payload import as_array
+from megatron_moe_ext.rollouts.payload import as_array
 
 __all__ = ["index_from_mask"]
 

@@ -10,7 +10,7 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_json
 from megatron_moe_ext.launcher.families import FAMILIES, OTHER_MODELS
 from megatron_moe_ext.launcher.tensors import DTYPES, list_tensors
-from megatron_moe_ext.routes.model_shape import as_shape
+from megatron_moe_ext.models.shape import as_shape
 
 
 class _Config(dict[str, Any]):

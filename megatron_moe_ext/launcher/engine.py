@@ -26,8 +26,8 @@ from megatron_moe_ext.launcher.policy import Policy
 from megatron_moe_ext.launcher.settings import EngineSettings
 from megatron_moe_ext.launcher.task import Reward, prompt_of, reward_of
 from megatron_moe_ext.launcher.world import on_first_rank
-from megatron_moe_ext.routes.read import parse_rollouts
-from megatron_moe_ext.routes.rollout import Rollout
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts
+from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.settings import load_settings
 
 # A server would fill these in from the model's generation_config.json, or from its own flags.

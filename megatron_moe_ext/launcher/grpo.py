@@ -12,7 +12,7 @@ import torch
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.settings import as_rollouts
-from megatron_moe_ext.routes.rollout import Rollout
+from megatron_moe_ext.rollouts.rollout import Rollout
 
 
 def advantages(rollouts: Iterable[Rollout]) -> np.ndarray:

@@ -19,13 +19,13 @@ from numpy.typing import ArrayLike
 
 import megatron_moe_ext as ext
 from megatron_moe_ext.checks import number_array
+from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.launcher import saving, world
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.grpo import clipped_loss
 from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, as_rollouts, check_rollouts
-from megatron_moe_ext.routes.verdict import MAX_K3
 from megatron_moe_ext.settings import load_settings
 
 if TYPE_CHECKING:

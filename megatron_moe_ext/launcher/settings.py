@@ -13,12 +13,12 @@ import pydantic
 from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.config import Config
+from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.task import Reward, import_reward, read_prompts
-from megatron_moe_ext.routes.read import read_rollouts
-from megatron_moe_ext.routes.rollout import Rollout
-from megatron_moe_ext.routes.verdict import MAX_K3
+from megatron_moe_ext.rollouts.readers.read import read_rollouts
+from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Size, load_settings
 
 _Positive = Annotated[float, pydantic.Field(gt=0)]

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore.model import Topology
-from megatron_moe_ext.routes.payload import as_array
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.rollouts.payload import as_array
+from megatron_moe_ext.rollouts.routes import Routes
 
 
 def checked_routes(routes: Sequence[Routes | None], optional: bool = False) -> list[Routes]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_moe_ext.debug.dumper import Dumper
-from megatron_moe_ext.mcore.forward import MicroBatch
+from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import Chunk, Topology
 from megatron_moe_ext.mcore.router import Pair
 from megatron_moe_ext.overrides import Overrides

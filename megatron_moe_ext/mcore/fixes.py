@@ -8,7 +8,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
-from megatron_moe_ext.mcore import support
+from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.overrides import Overrides
 
 # Permuting is the first step that needs the token count on the host.
@@ -31,7 +31,7 @@ def _count_routed_tokens(
     # Under CUDA graphs the copy to the host comes later, and no replay hook runs anyway.
     if replays and not self.drop_and_pad and self.cuda_dtoh_point == _SYNC_POINT:
         self.num_out_tokens = routing_map.sum()
-        support.sync_at(self, _SYNC_POINT)
+        internals.sync_at(self, _SYNC_POINT)
     return result
 
 
@@ -58,5 +58,5 @@ def fix_expert_bias(overrides: Overrides) -> str | None:
     """Fixed in megatron-core 0.20, but checkouts from before the fix have that number too."""
     if not __version__.startswith(("0.16.", "0.17.", "0.18.", "0.19.", "0.20.")):
         return None
-    overrides.wrap(TopKRouter, support.COUNT_FOR_EXPERT_BIAS, _count_unpadded)
+    overrides.wrap(TopKRouter, internals.COUNT_FOR_EXPERT_BIAS, _count_unpadded)
     return "the expert bias, to leave out masked padding"

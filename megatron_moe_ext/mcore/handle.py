@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from megatron_moe_ext.config import BALANCING_KEYS, Config
 from megatron_moe_ext.debug.dumper import Dumper
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore import recordings, support
-from megatron_moe_ext.mcore.balancing.balancer import Balancer
+from megatron_moe_ext.mcore import internals, recordings
 from megatron_moe_ext.mcore.block import Block, checked_routes
 from megatron_moe_ext.mcore.dumps import LayerDumps
-from megatron_moe_ext.mcore.forward import MicroBatch
+from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import Chunk, Topology, gather_objects
 from megatron_moe_ext.mcore.monitor import Monitor
+from megatron_moe_ext.mcore.replicas.balancer import Balancer
 from megatron_moe_ext.mcore.report import StepReport
 from megatron_moe_ext.mcore.router import RouterHook
 from megatron_moe_ext.mcore.schedules import Schedule, is_rerun
@@ -27,7 +27,7 @@ from megatron_moe_ext.mcore.unsupported import require_supported
 from megatron_moe_ext.mcore.watch import Watch
 from megatron_moe_ext.overrides import Overrides
 from megatron_moe_ext.placement.manager import PlacementManager
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.rollouts.routes import Routes
 
 # A decoder owns its handle, so that dropping a model frees both.
 _HANDLE = "_moe_ext_handle"
@@ -228,7 +228,7 @@ class MoeHandle:
             raise
         finally:
             self._step = None
-        with support.profiled("finish_step"):
+        with internals.profiled("finish_step"):
             if self._balancer is not None:
                 self._balancer.close_step(step)
             totals = step.finish(self._device, self._monitor.writes_statistics)

@@ -17,8 +17,9 @@ from torch import nn
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore.unsupported import require_known_row_order, require_supported
-from megatron_moe_ext.routes.model_shape import ModelShape, layer_columns
-from megatron_moe_ext.routes.routes import Routes, absent_layers
+from megatron_moe_ext.models.shape import ModelShape
+from megatron_moe_ext.rollouts.columns import layer_columns
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers
 
 T = TypeVar("T")
 

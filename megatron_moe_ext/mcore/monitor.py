@@ -12,12 +12,12 @@ from typing import Any, get_args
 import torch.distributed as dist
 
 from megatron_moe_ext.config import Config
+from megatron_moe_ext.diagnosis.causes import Cause
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.placement.deferred import DeferredManager, Plans
-from megatron_moe_ext.routes.causes import Cause
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 from megatron_moe_ext.stats.log import ALARM, LogWriter
 

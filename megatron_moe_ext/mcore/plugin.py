@@ -15,10 +15,10 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.mcore import fixes
 from megatron_moe_ext.mcore.handle import MoeHandle, handle_of, spare_slots, step_unless_open
+from megatron_moe_ext.mcore.internals import check_targets
 from megatron_moe_ext.mcore.model import language_models
 from megatron_moe_ext.mcore.router import patch_miles_fork, patch_routers
 from megatron_moe_ext.mcore.schedules import patch_schedules
-from megatron_moe_ext.mcore.support import check_targets
 from megatron_moe_ext.overrides import Overrides
 
 _log = logging.getLogger("megatron_moe_ext")

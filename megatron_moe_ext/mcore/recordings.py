@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
-from megatron_moe_ext.mcore import support
+from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import gather_objects
-from megatron_moe_ext.routes.routes import Routes, absent_layers, max_id, partial_routes
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers, max_id, partial_routes
 
 # Collectives have no int16, so ids travel as int32, and about this many at a time.
 _PIECE = 1 << 20
@@ -33,7 +33,7 @@ def collect(
     """
     sequences = [np.full((n, num_layers, ids.shape[1]), -1, np.int16) for n in rows.lengths]
     if ordinals:
-        with support.profiled("record"):
+        with internals.profiled("record"):
             _fill(sequences, ids, rows, groups, list(ordinals))
     absent = set(range(num_layers)).difference(ordinals)
     # `Routes` copies its ids, so let go of each sequence in turn.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from megatron_moe_ext.diagnosis.agreement import Counts, share, shares
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.agreement import Counts, share, shares
 
 
 @dataclass(frozen=True)

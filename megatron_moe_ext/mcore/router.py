@@ -9,8 +9,8 @@ from collections.abc import Callable
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
-from megatron_moe_ext.mcore import support
-from megatron_moe_ext.mcore.forward import MicroBatch
+from megatron_moe_ext.mcore import internals
+from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import ConfigView
 from megatron_moe_ext.overrides import Overrides
 
@@ -66,7 +66,7 @@ class RouterHook:
         gradient.
         """
         assert self._micro_batch is not None
-        with support.profiled("replay"):
+        with internals.profiled("replay"):
             chosen = self._micro_batch.choose(
                 self._layer,
                 lambda: default_compute_topk(scores.detach(), topk, num_groups, group_topk)[1],
@@ -105,7 +105,7 @@ def patch_routers(overrides: Overrides) -> str:
 
 def patch_miles_fork(overrides: Overrides) -> str | None:
     """Its routers never ask `router_replay`. They get their top-k function from miles."""
-    if (manager := support.miles_replay_manager()) is None:
+    if (manager := internals.miles_replay_manager()) is None:
         return None
 
     def get_topk(stock: Callable[..., object], own: Callable[..., Pair], **options: bool) -> object:

@@ -19,11 +19,11 @@ from megatron.core.pipeline_parallel.utils import AbstractSchedulePlan
 from torch import Tensor, nn
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore import support
-from megatron_moe_ext.mcore.balancing.balancer import Balancer
+from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.batch import Batch
-from megatron_moe_ext.mcore.forward import MicroBatch, Run
+from megatron_moe_ext.mcore.micro_batch import MicroBatch, Run
 from megatron_moe_ext.mcore.model import Chunk
+from megatron_moe_ext.mcore.replicas.balancer import Balancer
 from megatron_moe_ext.mcore.trail import Trail
 from megatron_moe_ext.mcore.unsupported import require_supported
 from megatron_moe_ext.overrides import Overrides
@@ -71,7 +71,7 @@ def _following(arguments: dict[str, Any]) -> Iterator[None]:
 
 def is_rerun() -> bool:
     """Whether Megatron is running an iteration's forward-backward for the second time."""
-    return _retrying or support.rerunning_in_place()
+    return _retrying or internals.rerunning_in_place()
 
 
 def patch_schedules(
@@ -98,8 +98,8 @@ def patch_schedules(
             complete(buckets.params)
         return start(buckets, *args, **kwargs)
 
-    overrides.wrap(support.bucket_group_class(), "start_grad_sync", reduce)
-    for name in support.SCHEDULES:
+    overrides.wrap(internals.bucket_group_class(), "start_grad_sync", reduce)
+    for name in internals.SCHEDULES:
         overrides.wrap(schedules, name, run)
     stash = sys.modules.get("megatron.core.transformer.moe.paged_stash")
     if runner := getattr(stash, "PagedStashRunner", None):
@@ -133,7 +133,7 @@ class Schedule:
 
     def current(self) -> MicroBatch | None:
         """The micro-batch whose forward is running or being recomputed."""
-        if self._entered is not None or (node := support.running_node()) is None:
+        if self._entered is not None or (node := internals.running_node()) is None:
             return self._entered
         try:
             return self._trail.find(node)
@@ -187,17 +187,19 @@ class Schedule:
             self._input_ids = None
 
     def _decoder_forward(self, forward: Call, *args: Any, **kwargs: Any) -> object:
-        decoder, in_backward = self._chunk.decoder, support.running_node() is not None
+        decoder, in_backward = self._chunk.decoder, internals.running_node() is not None
         if in_backward and self._intervenes:
             raise MoeExtError(
                 "The whole decoder ran again in backward, where its routes are gone. Use "
                 "Megatron's recompute_granularity in place of a checkpoint around the model."
             )
-        hidden = support.peek(_first(args, kwargs) if decoder.pre_process else decoder.input_tensor)
+        hidden = internals.peek(
+            _first(args, kwargs) if decoder.pre_process else decoder.input_tensor
+        )
         if micro_batch := None if in_backward else self._open():
             packed, mask = kwargs.get("packed_seq_params"), kwargs.get("padding_mask")
             self._begin(micro_batch, hidden, self._input_ids, packed, mask)
-        self._since = support.node_number()
+        self._since = internals.node_number()
         try:
             with self._enter(micro_batch):
                 output = forward(*args, **kwargs)

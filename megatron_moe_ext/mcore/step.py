@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_moe_ext.diagnosis.agreement import PARTS, Counts, chance
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
-from megatron_moe_ext.routes.agreement import PARTS, Counts, chance
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.rollouts.routes import Routes
 
 _SUMS = [
     "found",  # tokens that reached a router, of those

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from megatron_moe_ext.mcore.support import node_number
+from megatron_moe_ext.mcore.internals import node_number
 
 T = TypeVar("T")
 

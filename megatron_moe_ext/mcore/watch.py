@@ -12,13 +12,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from megatron_moe_ext.diagnosis import agreement
+from megatron_moe_ext.diagnosis.agreement import Counts, Lows
+from megatron_moe_ext.diagnosis.causes import Case, Finding
+from megatron_moe_ext.diagnosis.explain import explain
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import Topology, route_columns
 from megatron_moe_ext.mcore.step import Replayed, Step
-from megatron_moe_ext.routes import agreement
-from megatron_moe_ext.routes.agreement import Counts, Lows
-from megatron_moe_ext.routes.causes import Case, Finding
-from megatron_moe_ext.routes.explain import explain
 
 _EXAMINED, _WINDOW = 16, 256  # samples, and tokens of each
 _HISTORY = 16  # steps

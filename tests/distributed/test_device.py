@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.mcore import forward
-from megatron_moe_ext.mcore.balancing.dispatch import to_slots
+from megatron_moe_ext.mcore.micro_batch import MicroBatch
+from megatron_moe_ext.mcore.replicas.dispatch import to_slots
 from tests.support.models import Setup
 
 
@@ -25,7 +25,7 @@ def test_a_planted_host_sync_is_caught(read):
         def reading(self, layer, routing):
             getattr(routing, read)()
 
-        forward.MicroBatch.count_slots = reading  # runs in a balanced layer and its recompute
+        MicroBatch.count_slots = reading  # runs in a balanced layer and its recompute
         return checks.added_host_reads(Setup(ep=2, run=layouts.FULL), 1)
 
     assert ranks.run(2, rank) == [{read: 6}] * 2

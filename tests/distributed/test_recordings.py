@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from megatron_moe_ext.layout import Rows, Shard
 from megatron_moe_ext.mcore import recordings
-from megatron_moe_ext.routes.routes import Routes, absent_layers, partial_routes
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers, partial_routes
 
 LAYERS, TOPK, CPU = 94, 8, torch.device("cpu")
 

@@ -10,7 +10,7 @@ from tests.support import commands, models, ranks, training
 import pytest
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.mcore import support
+from megatron_moe_ext.mcore import internals
 from tests.support.data import ROOT
 from tests.support.models import Setup
 
@@ -28,7 +28,7 @@ ranks.run(1, rank)
 
 def test_a_version_outside_the_tested_ones_gets_a_warning(monkeypatch):
     def warned(version):
-        monkeypatch.setattr(support, "__version__", version)
+        monkeypatch.setattr(internals, "__version__", version)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             ext.apply_patches()

@@ -6,9 +6,9 @@ import json
 
 import numpy as np
 
-from megatron_moe_ext.routes.model_shape import ModelShape
-from megatron_moe_ext.routes.rollout import Rollout
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.models.shape import ModelShape
+from megatron_moe_ext.rollouts.rollout import Rollout
+from megatron_moe_ext.rollouts.routes import Routes
 
 SHAPE = ModelShape(num_layers=4, moe_layers=(1, 2, 3), num_experts=16, topk=4)  # the test models'
 

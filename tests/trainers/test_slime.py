@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.mcore.balancing import host
+from megatron_moe_ext.mcore.replicas import host
 from tests.support import layouts, models, oracle, ranks, training
 from tests.support.models import Setup
 from tests.trainers import checks

@@ -5,7 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from megatron_moe_ext.routes.agreement import PARTS, QUARTERS, Counts, chance, find_lows, parts_of
+from megatron_moe_ext.diagnosis.agreement import (
+    PARTS,
+    QUARTERS,
+    Counts,
+    chance,
+    find_lows,
+    parts_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 DEEP = np.linspace(0.92, 0.55, 58)

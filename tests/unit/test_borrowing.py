@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_moe_ext.balance.replicas import as_slots, plan_replicas, share_out, slot_tables
+from megatron_moe_ext.replica_plan.replicas import as_slots, plan_replicas, share_out, slot_tables
 
 
 def rank_loads(load, replicas, ranks):

@@ -11,11 +11,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from megatron_moe_ext.diagnosis.offline import diagnose
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.diagnosis import diagnose
-from megatron_moe_ext.routes.model_shape import ModelShape
-from megatron_moe_ext.routes.read import read_rollouts
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.models.shape import ModelShape
+from megatron_moe_ext.rollouts.readers.read import read_rollouts
+from megatron_moe_ext.rollouts.routes import Routes
 from tests.support.data import rollouts_file
 from tests.support.replies import SHAPE, rollout_of
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from megatron_moe_ext.balance.estimate import Job, estimate
 from megatron_moe_ext.cli import main
+from megatron_moe_ext.replica_plan.estimate import Job, estimate
 
 # Two layers of four experts. At EP 2 the first has all its tokens on one rank.
 COUNTS = np.array([[[7, 0, 0, 0], [3, 3, 3, 3]]])

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.model_shape import ModelShape, as_shape
+from megatron_moe_ext.models.shape import ModelShape, as_shape
 from tests.unit.test_read_files import mutated
 
 EVERY = (0, 1, 2, 3, 4, 5)

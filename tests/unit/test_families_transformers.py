@@ -13,8 +13,8 @@ import transformers
 from packaging.version import Version
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.families import RULES
-from megatron_moe_ext.routes.model_shape import ModelShape
+from megatron_moe_ext.models.families import RULES
+from megatron_moe_ext.models.shape import ModelShape
 
 # A later release may add families. Those may be refused as unknown, but never be misread.
 LATER = Version(transformers.__version__).release[:2] > (5, 27)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_moe_ext.diagnosis.mismatch import mismatch_metrics, route_agreement
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.mismatch import mismatch_metrics, route_agreement
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.rollouts.routes import Routes
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -14,12 +14,12 @@ import pytest
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_json, read_yaml
-from megatron_moe_ext.routes import records as reader
-from megatron_moe_ext.routes.model_shape import as_shape
-from megatron_moe_ext.routes.payload import check_size
-from megatron_moe_ext.routes.read import parse_rollouts, read_rollouts
-from megatron_moe_ext.routes.routes import Routes
-from megatron_moe_ext.routes.store import save_rollouts
+from megatron_moe_ext.models.shape import as_shape
+from megatron_moe_ext.rollouts.payload import check_size
+from megatron_moe_ext.rollouts.readers import records as reader
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts, read_rollouts
+from megatron_moe_ext.rollouts.routes import Routes
+from megatron_moe_ext.rollouts.store import save_rollouts
 from tests.support.data import DATA, MODELS, rollouts_file
 from tests.support.replies import (
     SHAPE,

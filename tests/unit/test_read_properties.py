@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.model_shape import ModelShape
-from megatron_moe_ext.routes.read import parse_rollouts
+from megatron_moe_ext.models.shape import ModelShape
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts
 from tests.support.replies import (
     SHAPE,
     b64,

@@ -19,11 +19,11 @@ import pytest
 import torch
 
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.models.shape import ModelShape
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.routes.model_shape import ModelShape
-from megatron_moe_ext.routes.read import parse_rollouts, read_rollouts
-from megatron_moe_ext.routes.routes import Routes
-from megatron_moe_ext.routes.store import save_rollouts
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts, read_rollouts
+from megatron_moe_ext.rollouts.routes import Routes
+from megatron_moe_ext.rollouts.store import save_rollouts
 from tests.support.data import MODELS
 from tests.support.replies import (
     SHAPE,

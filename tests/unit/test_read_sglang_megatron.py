@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.read import parse_rollouts, read_rollouts
-from megatron_moe_ext.routes.rollout import stitch
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts, read_rollouts
+from megatron_moe_ext.rollouts.rollout import stitch
 from tests.support.data import MODELS, rollouts_file
 from tests.support.replies import (
     SHAPE,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes.read import parse_rollouts
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts
+from megatron_moe_ext.rollouts.routes import Routes
 from tests.support.replies import (
     content,
     expected,

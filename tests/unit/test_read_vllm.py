@@ -8,7 +8,7 @@ import pytest
 
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.routes.read import parse_rollouts, read_rollouts
+from megatron_moe_ext.rollouts.readers.read import parse_rollouts, read_rollouts
 from tests.support.data import DATA, DEMO, MODELS, rollouts_file
 from tests.support.replies import SHAPE, content, decoded, expected, records, write_events
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.models.shape import ModelShape, as_shape
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.routes.model_shape import ModelShape, as_shape, layer_columns
-from megatron_moe_ext.routes.physical import to_logical
-from megatron_moe_ext.routes.routes import Routes, has_route
+from megatron_moe_ext.rollouts.columns import layer_columns
+from megatron_moe_ext.rollouts.physical import to_logical
+from megatron_moe_ext.rollouts.routes import Routes, has_route
 from tests.support.data import MODELS
 from tests.support.replies import SHAPE, npy_bytes, random_ids, sglang_payload, vllm_payload
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.routes.read import read_rollouts
-from megatron_moe_ext.routes.rollout import Rollout, stitch
-from megatron_moe_ext.routes.routes import Routes
+from megatron_moe_ext.rollouts.readers.read import read_rollouts
+from megatron_moe_ext.rollouts.rollout import Rollout, stitch
+from megatron_moe_ext.rollouts.routes import Routes
 from tests.support.data import DATA, rollouts_file
 from tests.support.replies import content, random_ids, rollout_of
 

@@ -9,9 +9,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.routes import store
-from megatron_moe_ext.routes.read import read_rollouts
-from megatron_moe_ext.routes.store import load_rollouts, save_rollouts
+from megatron_moe_ext.rollouts import store
+from megatron_moe_ext.rollouts.readers.read import read_rollouts
+from megatron_moe_ext.rollouts.store import load_rollouts, save_rollouts
 from tests.support.data import DATA, MODELS, rollouts_file
 from tests.support.replies import SHAPE, content, random_ids, rollout_of
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from megatron_moe_ext.balance.levelling import Bounds, Layer
-from megatron_moe_ext.balance.timed import Costs, plan_for_time, time_of
+from megatron_moe_ext.replica_plan.levelling import Bounds, Layer
+from megatron_moe_ext.replica_plan.timed import Costs, plan_for_time, time_of
 
 
 def slow_time(load, costs, replicas=(), sends=True):

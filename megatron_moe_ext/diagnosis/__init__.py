@@ -1,0 +1,1 @@
+"""From counts, routes and log-probs to findings. Arrays in, findings out."""

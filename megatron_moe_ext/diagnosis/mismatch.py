@@ -1,0 +1,109 @@
+"""How far the trainer is from the engine, in log-probs and in routes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.rollouts.payload import as_array
+from megatron_moe_ext.rollouts.routes import Routes, has_route, written_layers
+
+_EXTREME_RATIOS = (2, 5, 10)
+
+
+def _flat(values: ArrayLike) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+    """The values `[N]`, the length of each sequence, and the shape. A list may be ragged."""
+    if isinstance(values, list | tuple):
+        rows = values and (
+            isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) == 1
+        )
+        parts = [as_array(row) for row in values] if rows else []
+        if parts and all(part.ndim == 1 for part in parts):
+            sizes = np.array([len(part) for part in parts])
+            return np.concatenate(parts), sizes, (len(parts), int(sizes.max()))
+    array = as_array(values)
+    count = len(array) if array.ndim > 1 else 1
+    return array.ravel(), np.full(count, array.size // max(count, 1)), array.shape
+
+
+def counted_logprobs(
+    trainer_logprobs: ArrayLike, rollout_logprobs: ArrayLike, mask: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both sides' log-probs where the mask is set, and the sequence of each. All are `[N]`."""
+    given = {"the trainer's log-probs": trainer_logprobs, "the rollout's": rollout_logprobs}
+    given |= {} if mask is None else {"the mask": mask}
+    try:
+        flat, sizes, shapes = zip(*map(_flat, given.values()), strict=True)
+        trainer, rollout = (side.astype(np.float64) for side in flat[:2])
+    except (ValueError, TypeError):
+        raise MoeExtError(
+            "The log-probs or the mask are not numbers in rows. Pass an array, a tensor or a list "
+            "with one of them for each sequence."
+        ) from None
+    if len(set(shapes)) > 1:
+        raise MoeExtError(
+            f"The trainer's log-probs have shape {shapes[0]}, the rollout's {shapes[1]}"
+            f"{'' if mask is None else f', the mask {shapes[2]}'}. Pass one shape."
+        )
+    if (unequal := np.ptp(sizes, axis=0) > 0).any():
+        row = int(unequal.argmax())
+        lengths = ", ".join(f"{n[row]} in {name}" for name, n in zip(given, sizes, strict=True))
+        raise MoeExtError(f"Sequence {row} has the lengths {lengths}. Pass one shape.")
+    counted = np.ones(len(trainer), bool) if mask is None else flat[2]
+    if not ((counted == 0) | (counted == 1)).all():
+        raise MoeExtError("The mask holds values other than 0 and 1. Pass booleans.")
+    counted = counted.astype(bool)
+    return trainer[counted], rollout[counted], np.arange(len(sizes[0])).repeat(sizes[0])[counted]
+
+
+def mismatch_metrics(
+    trainer_logprobs: ArrayLike, rollout_logprobs: ArrayLike, mask: ArrayLike | None = None
+) -> dict[str, float]:
+    """Compare the log-probs of the same generated tokens, in arrays, tensors or lists of one shape.
+
+    With d = trainer - rollout where `mask` is set, `k3_kl` is mean(exp(d) - 1 - d),
+    `max_logprob_gap` is max |d|, and `extreme_share_<t>` is the share with |d| > ln t for t of
+    2, 5 and 10. A NaN among the counted tokens, or no token to count, makes every figure NaN.
+    """
+    trainer, rollout, _ = counted_logprobs(trainer_logprobs, rollout_logprobs, mask)
+    with np.errstate(over="ignore", invalid="ignore"):
+        d = trainer - rollout
+        if not d.size:
+            d = np.array([np.nan])
+        gap = np.abs(d)
+        metrics = {"k3_kl": float((np.expm1(d) - d).mean()), "max_logprob_gap": float(gap.max())}
+    for ratio in _EXTREME_RATIOS:
+        share = np.nan if np.isnan(d).any() else (gap > np.log(ratio)).mean()
+        metrics[f"extreme_share_{ratio}"] = float(share)
+    return metrics
+
+
+def route_agreement(a: Routes | Sequence[Routes], b: Routes | Sequence[Routes]) -> float:
+    """The share of (token, layer) pairs in which `a` and `b` hold the same set of experts.
+
+    Takes one sequence or a list on each side. Counts the pairs with a route on both sides,
+    except each sequence's last token, and is NaN if there are none. Where one side has rows
+    for dense layers and the other has not, those empty layers are passed over.
+    """
+    left, right = ([side] if isinstance(side, Routes) else side for side in (a, b))
+    if len(left) != len(right):
+        raise MoeExtError(
+            f"Got {len(left)} and {len(right)} sequences. Pass the same on each side."
+        )
+    equal = total = 0
+    for number, pair in enumerate(zip(left, right, strict=True)):
+        narrow, wide = sorted((routes.expert_ids[:-1] for routes in pair), key=lambda x: x.shape[1])
+        if len(wide) == len(narrow) and not (has_route(wide).any() and has_route(narrow).any()):
+            continue
+        if wide.shape[1] > narrow.shape[1]:
+            wide = wide[:, written_layers(wide)]
+        if wide.shape != narrow.shape:
+            raise MoeExtError(
+                f"Sequence {number} has {pair[0]!r} on one side and {pair[1]!r} on the other. "
+                "Pass routes of the same tokens and MoE layers."
+            )
+        both = has_route(wide) & has_route(narrow)
+        equal += int(((np.sort(wide) == np.sort(narrow)).all(axis=-1) & both).sum())
+        total += int(both.sum())
+    return equal / total if total else float("nan")

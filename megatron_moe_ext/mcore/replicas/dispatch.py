@@ -1,0 +1,186 @@
+"""Dispatching one layer's tokens to physical slots: each rank's n home experts, then S spare slots.
+
+The router, its bias and its losses come before this, so they stay logical.
+
+Shapes: R router rows, E experts, P = EP ranks * (n + S) slots.
+"""
+
+import os
+import weakref
+from collections.abc import Callable
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import fused_a2a
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import Tensor
+
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.mcore import internals
+from megatron_moe_ext.mcore.micro_batch import MicroBatch, as_mask
+from megatron_moe_ext.mcore.model import ConfigView
+from megatron_moe_ext.mcore.replicas.experts import Experts, Output, own_functions
+from megatron_moe_ext.mcore.replicas.pool import Pool
+from megatron_moe_ext.overrides import Overrides
+
+
+def to_slots(probs: Tensor, routing_map: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """`probs` and `routing_map` from `[R, E]` to `[R, P]`, by a `slot_tables` row `[4, P]`.
+
+    The table's ranges are scaled to the tokens that came, so every token lands in exactly one
+    slot of its expert however wrong the forecast was.
+    """
+    expert, start, stop, total = table[:, :, None]
+    wanted = routing_map.T.index_select(0, expert[:, 0])
+    number = wanted.cumsum(1, dtype=torch.int32)
+    came = number[:, -1:]
+    low, high = (start * came // total).int(), (stop * came // total).int()
+    taken = (wanted & (number > low) & (number <= high)).T.contiguous()
+    return probs.index_select(1, expert[:, 0]) * taken, taken
+
+
+def _backend(config: TransformerConfig) -> str:
+    kind: str = config.moe_token_dispatcher_type
+    return config.moe_flex_dispatcher_backend if kind == "flex" else kind
+
+
+def _require_slots(config: TransformerConfig, slots: int, nodes: tuple[int, ...], etp: int) -> None:
+    domain = os.environ.get("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN")
+    sharing = min(int(domain), len(nodes) * etp) if domain else nodes.count(nodes[0]) * etp
+    if _backend(config) == "hybridep" and slots * sharing % 4:
+        problem = f"HybridEP needs a multiple of 4 on the {sharing} ranks of an NVLink domain"
+    elif _backend(config) == "deepep" and slots > 128:
+        problem = "DeepEP takes at most 128"
+    else:
+        return
+    raise MoeExtError(f"spare_experts_per_rank makes {slots} slots per rank, but {problem}.")
+
+
+def widen_hybridep(overrides: Overrides, config: TransformerConfig, spares: int) -> None:
+    """The process has one HybridEP buffer, sized by its first user, which may be another model."""
+    slots = config.num_moe_experts // config.expert_model_parallel_size + spares
+
+    def init(call: Callable[..., None], *args: int) -> None:
+        call(*args[:3], max(args[3], slots), *args[4:])
+
+    if _backend(config) == "hybridep":
+        overrides.wrap(fused_a2a, "init_hybrid_ep_buffer", init)
+        fused_a2a.reset_hybrid_ep_buffer()
+
+
+def _contents(tensor: Tensor) -> object:
+    """Equal for a tensor and an alias of it, as long as neither is written to."""
+    storage, view = weakref.ref(tensor.untyped_storage()), (tensor.shape, tensor.stride())
+    return storage, view, tensor.storage_offset(), internals.times_written(tensor)
+
+
+class Dispatch:
+    """Gives a layer its own kind of dispatcher with P slots, while the model is attached."""
+
+    _current: Callable[[], MicroBatch | None]
+
+    def __init__(
+        self,
+        layer: MoELayer,
+        index: int,
+        spares: int,
+        groups: ProcessGroupCollection,
+        nodes: tuple[int, ...],
+    ) -> None:
+        self._layer, self._index, self._spares = layer, index, spares
+        self.experts = Experts(layer, index, spares, groups)
+        self._home, rank = layer.num_local_experts, groups.ep.rank()
+        slots = self._home + spares
+        _require_slots(layer.config, slots, nodes, groups.expt_tp.size())
+        config = ConfigView(layer.config, num_moe_experts=slots * groups.ep.size())
+        mine = list(range(slots * rank, slots * (rank + 1)))
+        self._dispatcher = type(layer.token_dispatcher)(slots, mine, config, pg_collection=groups)
+        if layer.shared_experts is not None and layer.shared_expert_overlap:
+            self._dispatcher.set_shared_experts(layer.shared_experts)
+        self._handed: list[object] = []  # what is on its way between dispatcher and experts
+
+    def addition(self) -> str | None:
+        """Something that a user has put on this layer, and that a replica's tokens would skip."""
+        if own := dict(own_functions(self._layer.token_dispatcher)):
+            return f"token_dispatcher has its own {min(own)}"
+        return self.experts.addition()
+
+    def has_changed(self) -> bool:
+        return self._layer.token_dispatcher is not self._dispatcher or self.experts.has_changed()
+
+    def install(
+        self, overrides: Overrides, current: Callable[[], MicroBatch | None], pool: Pool
+    ) -> None:
+        self._current, self.experts.pool = current, pool
+        overrides.set(self._layer, "token_dispatcher", self._dispatcher)
+        overrides.wrap(self._dispatcher, "dispatch_preprocess", self._before_dispatch)
+        overrides.wrap(self._dispatcher, "dispatch_postprocess", self._after_dispatch)
+        overrides.wrap(self.experts.module, "forward", self._compute)
+        overrides.wrap(self._dispatcher, "combine_preprocess", self._before_combine)
+
+    def _planned(self) -> MicroBatch | None:
+        """The current micro-batch, if it has replicas in this layer."""
+        micro_batch = self._current()
+        plan = micro_batch.plans.get(self._index) if micro_batch else None
+        return micro_batch if plan and plan.replicas else None
+
+    def _before_dispatch(
+        self,
+        call: Callable[..., object],
+        hidden: Tensor,
+        routing_map: Tensor,
+        probs: Tensor,
+        **kwargs: object,
+    ) -> object:
+        routing_map = as_mask(routing_map, probs.shape[1])
+        if _backend(self._layer.config).startswith("deepep"):
+            # It finds the slots again by top-k, where a weight of 0 would tie with an empty slot.
+            probs = probs + (routing_map & (probs == 0)).to(probs) * torch.finfo(probs.dtype).tiny
+        if micro_batch := self._planned():
+            self.experts.send(micro_batch)
+            table = micro_batch.plans[self._index].table
+            assert table is not None
+            probs, routing_map = to_slots(probs, routing_map, table)
+            micro_batch.count_slots(self._index, routing_map)
+        else:
+            probs, routing_map = (
+                torch.nn.functional.pad(
+                    by_expert.unflatten(1, (-1, self._home)), (0, self._spares)
+                ).flatten(1)
+                for by_expert in (probs, routing_map)
+            )
+        return call(hidden, routing_map, probs, **kwargs)
+
+    def _after_dispatch(
+        self, call: Callable[..., tuple[Tensor, Tensor, Tensor]], *args: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        tokens, counts, probs = call(*args)
+        self._hand_over(tokens, counts, probs)
+        return tokens, counts if self._planned() else counts[: self._home], probs
+
+    def _compute(self, compute: Callable[..., Output], *args: Tensor) -> Output:
+        self._take_over(*args)
+        result = self.experts.run(self._current(), compute, *args)
+        self._hand_over(result[0])
+        return result
+
+    def _before_combine(self, call: Callable[..., Tensor], output: Tensor) -> Tensor:
+        self._take_over(output)
+        return call(output)
+
+    def _hand_over(self, *tensors: Tensor) -> None:
+        self._handed = list(map(_contents, tensors))
+
+    def _take_over(self, *tensors: Tensor) -> None:
+        """A hook around the experts may watch, but it cannot know which expert a slot holds."""
+        untouched = self._handed == list(map(_contents, tensors))
+        if not untouched and (micro_batch := self._planned()) and not micro_batch.finished:
+            micro_batch.fail(changed_message(micro_batch.places[self._index].number))
+
+
+def changed_message(layer: int) -> str:
+    return (
+        f"Balancing cannot replicate the experts of layer {layer}: their parameters, modules, "
+        "hooks or dispatcher were changed after attach(). Attach last."
+    )

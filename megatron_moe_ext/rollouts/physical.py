@@ -1,0 +1,75 @@
+"""From the slots of an engine that ran EPLB back to the model's experts."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.models.shape import Model, ModelShape, as_shape
+from megatron_moe_ext.rollouts.routes import (
+    Routes,
+    absent_layers,
+    max_id,
+    partial_routes,
+    written_layers,
+)
+
+if TYPE_CHECKING:
+    from megatron_moe_ext.placement.placement import Placement
+
+
+def to_logical(routes: Routes, placement: "Placement", *, model: Model | None = None) -> Routes:
+    """Replace the physical slots in `routes` by the experts that `placement` puts in them.
+
+    `model` is needed only if neither says how its layers line up with the other's.
+    """
+    ids, table = routes.expert_ids, placement.slot_to_expert
+    written = written_layers(ids)
+    if model is None:
+        rows = _rows_by_count(written, placement)
+    else:
+        rows = _rows_by_model(len(written), placement, as_shape(model))
+    if unplaced := sorted(set(np.flatnonzero(written).tolist()) - rows.keys()):
+        raise MoeExtError(
+            f"layer row {unplaced[0]} of the routes has no row in the placement. "
+            "Pass the placement of the engine that generated them."
+        )
+    if max_id(routes) >= table.shape[1]:
+        raise MoeExtError(
+            f"the routes use slot {max_id(routes)}, but the placement has {table.shape[1]} slots. "
+            "Pass the placement of the engine that generated them."
+        )
+    logical = ids.astype(np.int32)
+    for column, row in rows.items():
+        logical[:, column] = np.append(table[row], -1)[ids[:, column]]  # -1 indexes itself
+    if ids.shape[2] > 1:
+        logical[ids.max(axis=2) == 0] = 0  # never written, rather than slot 0
+    return partial_routes(logical, absent_layers(routes))
+
+
+def _rows_by_count(written: np.ndarray, placement: "Placement") -> dict[int, int]:
+    """The placement's row for each layer row of the routes, where the counts settle it."""
+    width, count, layers = len(written), len(placement.slot_to_expert), placement.layers
+    if layers is not None and (width == placement.num_model_layers or width > max(layers)):
+        return {layer: row for row, layer in enumerate(layers) if layer < width}
+    if width == count and (layers is None or written.all()):
+        return {row: row for row in range(count)}
+    raise MoeExtError(
+        f"it is unclear how {width} layer rows of routes line up with the placement's {count}. "
+        "Pass the model too."
+    )
+
+
+def _rows_by_model(width: int, placement: "Placement", shape: ModelShape) -> dict[int, int]:
+    count, moe = len(placement.slot_to_expert), shape.moe_layers
+    layers = placement.layers or {shape.num_layers: range(count), len(moe): moe}.get(count, ())
+    row_of = {layer: row for row, layer in enumerate(layers)}
+    fits = width in (shape.num_layers, len(moe)) and placement.num_experts == shape.num_experts
+    if not fits or set(moe) - row_of.keys():
+        raise MoeExtError(
+            f"the model has {len(moe)} MoE layers of {shape.num_layers} and {shape.num_experts} "
+            f"experts, the routes {width} layer rows, and the placement {count} rows and "
+            f"{placement.num_experts} experts. Pass all three from one engine."
+        )
+    columns = moe if width == shape.num_layers else range(width)
+    return {column: row_of[layer] for column, layer in zip(columns, moe, strict=True)}

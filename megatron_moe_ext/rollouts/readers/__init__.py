@@ -1,0 +1,1 @@
+"""Rollouts from what each engine returns."""

@@ -1,0 +1,262 @@
+"""Rollouts from whatever an engine returned, in a file or in memory.
+
+Shapes: P prompt tokens, G generated tokens, T = P + G; L layer rows, K experts per token.
+"""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
+from megatron_moe_ext.files import PathLike
+from megatron_moe_ext.models.shape import (
+    STATE_SHAPE,
+    Model,
+    as_shape,
+    is_moe_first,
+)
+from megatron_moe_ext.rollouts.columns import layer_columns
+from megatron_moe_ext.rollouts.payload import (
+    decode,
+    decode_raw,
+    from_base64,
+    is_nemo,
+    is_raw,
+    stated_start,
+    untag,
+    without_filler,
+)
+from megatron_moe_ext.rollouts.physical import to_logical
+from megatron_moe_ext.rollouts.readers.records import find_files, read_records
+from megatron_moe_ext.rollouts.readers.replies import Sample, first, samples
+from megatron_moe_ext.rollouts.readers.streams import whole_replies
+from megatron_moe_ext.rollouts.rollout import Rollout, as_tokens
+from megatron_moe_ext.rollouts.routes import Routes, written_layers
+from megatron_moe_ext.rollouts.store import is_store, read_store
+
+if TYPE_CHECKING:
+    from megatron_moe_ext.placement.placement import Placement
+
+MOE_FIRST = (
+    "the MoE layers come first and the empty rows last, as vLLM 0.21 writes them, so every layer "
+    "would replay another's routes. Drop the empty layer rows, or pass vLLM's two fields unjoined."
+)
+
+
+def read_rollouts(
+    path: PathLike,
+    *,
+    model: Model | None = None,
+    prompt_token_ids: ArrayLike | None = None,
+    start: int | None = None,
+    placement: "Placement | None" = None,
+) -> Iterator[Rollout]:
+    """Yield the rollouts of a file of engine replies, rollout records or saved rollouts.
+
+    Args:
+        path: A file, a folder or a glob pattern.
+        model: A checkpoint folder, its config or a `ModelShape`. The routes are checked against
+            it. SGLang's need it, as they carry no shape.
+        prompt_token_ids: For replies without the prompt: one reply's prompt, or a list with a
+            prompt for each rollout.
+        start: The request's start offset, which no reply echoes. -1 means P - 1.
+        placement: The engine's, if its routes are physical slots. Maps them to experts.
+    """
+    reader = Reader(model, prompt_token_ids, start)
+    return reader.finish(reader.read(path), placement)
+
+
+def parse_rollouts(
+    reply: Any,
+    *,
+    model: Model | None = None,
+    prompt_token_ids: ArrayLike | None = None,
+    start: int | None = None,
+    placement: "Placement | None" = None,
+) -> list[Rollout]:
+    """The rollouts of a reply in memory, of a list of replies, or of a stream's chunks.
+
+    A reply is a decoded JSON body or the engine's own object. See `read_rollouts` for the rest.
+    """
+    many = isinstance(reply, list | tuple | Iterator)
+    records = ((f"reply {n}", r) for n, r in enumerate(reply)) if many else [("reply", reply)]
+    reader = Reader(model, prompt_token_ids, start)
+    return list(reader.finish(reader.parse(records), placement))
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+class Reader:
+    """Makes rollouts from replies and from what the caller knows about their requests."""
+
+    def __init__(self, model: Model | None, prompts: Any, start: int | None) -> None:
+        self.shape = None if model is None else as_shape(model)
+        self.formats: set[str] = set()
+        self._start = start
+        several = _is_sequence(prompts) and len(prompts) > 0 and _is_sequence(prompts[0])
+        self._prompt = None if several else prompts
+        self._prompts: Any = prompts if several else None
+
+    def read(self, path: PathLike) -> Iterator[Rollout]:
+        files = find_files(path)
+        if len(files) > 1 and (self._prompt is not None or self._prompts is not None):
+            raise MoeExtError(
+                f"{path}: names {len(files)} files. Read them one by one, each with its prompts."
+            )
+        for file in files:
+            rollouts = self._read_file(file)
+            if (head := next(rollouts, None)) is None:
+                raise MoeExtError(
+                    f"{file}: holds no rollouts. Pass a file of the engine's replies."
+                )
+            yield head
+            yield from rollouts
+
+    def _read_file(self, path: PathLike) -> Iterator[Rollout]:
+        if is_store(path):
+            if any(given is not None for given in (self._start, self._prompt, self._prompts)):
+                raise MoeExtError(f"{path}: saved rollouts are whole. Pass no prompt or start.")
+            self.formats.add("saved rollouts")
+            yield from read_store(path)
+        else:
+            yield from self.parse(read_records(path))
+
+    def parse(self, records: Iterable[tuple[str, object]]) -> Iterator[Rollout]:
+        count = 0
+        for name, reply in whole_replies(records):
+            with naming(name):
+                found = samples(reply)
+                if count and self._prompt is not None and found[0].prompt is None:
+                    raise MoeExtError(
+                        "one prompt was passed for several replies. Pass a list of prompts, one "
+                        "for each rollout."
+                    )
+            for number, sample in enumerate(found):
+                yield self._rollout(sample, count, name + f" choice {number}" * (len(found) > 1))
+                count += 1
+        if self._prompts is not None and count < len(self._prompts):
+            raise MoeExtError(
+                f"{len(self._prompts)} prompts were passed for {count} rollouts. Pass one for each."
+            )
+
+    def finish(
+        self, rollouts: Iterable[Rollout], placement: "Placement | None"
+    ) -> Iterator[Rollout]:
+        """Map physical slots to experts, then check the routes against the model."""
+        warned = False
+        for rollout in rollouts:
+            if placement is not None:
+                with naming(rollout.name):
+                    routes = to_logical(rollout.routes, placement, model=self.shape)
+                rollout = replace(rollout, routes=routes)
+            if self.shape is not None:
+                layer_columns(self.shape, rollout.routes, rollout.name)
+                ids = rollout.routes.expert_ids
+                if not warned and is_moe_first(self.shape, written_layers(ids)):
+                    warnings.warn(f"{rollout.name}: {MOE_FIRST}", MoeExtWarning, stacklevel=2)
+                    warned = True
+            yield rollout
+
+    def _rollout(self, sample: Sample, number: int, name: str) -> Rollout:
+        split = sample.prompt_routes is not None
+        with naming(name):
+            if sample.routes is None and not split:
+                raise MoeExtError(f"it has no routes. {sample.routes_remedy}")
+            if sample.tokens is None:
+                raise MoeExtError(f"it has no token ids. {sample.tokens_remedy}")
+            prompt = self._prompt_of(sample, number)
+            generated = as_tokens(untag(sample.tokens), "token_ids")
+            tokens = np.concatenate([prompt, generated])
+            start = self._start_of(sample, len(prompt))
+            if split:
+                routes = self._split_routes(sample, len(prompt), len(generated), start)
+            else:
+                ids = self._ids(sample, len(generated))
+                if sample.filled or is_nemo(sample.routes):
+                    ids = without_filler(ids, len(tokens))
+                # A start offset of P would seem to fix this row count, and misplace every row.
+                doubled = np.array_equal(generated[: len(prompt)], prompt) and len(prompt) > 1
+                if doubled and len(ids) == len(generated) - 1 and not start:
+                    raise MoeExtError("token_ids repeats the prompt. Keep the generated ids only.")
+                routes = Routes.from_vllm(ids, num_tokens=len(tokens), start=start)
+            logprobs = untag(sample.logprobs)
+        self.formats.add(sample.format + " with split fields" * split)
+        return Rollout(tokens, len(prompt), logprobs, routes, sample.reward, name)
+
+    def _prompt_of(self, sample: Sample, number: int) -> np.ndarray:
+        given = self._prompt
+        if self._prompts is not None:
+            if number >= len(self._prompts):
+                raise MoeExtError(f"only {number} prompts were passed. Pass one for each rollout.")
+            given = self._prompts[number]
+        given = None if given is None else as_tokens(given, "the prompt that was passed")
+        if sample.prompt is None:
+            if given is None:
+                raise MoeExtError(
+                    f"it lacks the prompt's tokens. {sample.prompt_remedy}Add the request's to the "
+                    "reply as prompt_token_ids, or pass them: prompt_token_ids= in Python, "
+                    "--request to moe-ext check."
+                )
+            return given
+        prompt = as_tokens(untag(sample.prompt), "prompt_token_ids")
+        if given is not None and not np.array_equal(given, prompt):
+            raise MoeExtError("its prompt differs from the one passed. Pass this request's.")
+        return prompt
+
+    def _start_of(self, sample: Sample, prompt_length: int) -> int:
+        stated = (stated_start(sample.routes), sample.start, self._start)
+        given = [start for start in stated if start is not None]
+        for start in given:
+            if whole_number("the start offset", start, -1) > prompt_length:
+                raise MoeExtError(
+                    f"the start offset is {start!r:.40}. Pass the request's "
+                    f"routed_experts_prompt_start, from 0 to the prompt's length, {prompt_length}."
+                )
+        starts = {prompt_length - 1 if start == -1 else int(start) for start in given}
+        if len(starts) > 1:
+            other = next(start for start in given if start != given[0])
+            raise MoeExtError(f"its start offset is {given[0]}, not {other}. Pass no other.")
+        return starts.pop() if starts else 0
+
+    def _ids(self, sample: Sample, generated: int) -> np.ndarray:
+        payload = sample.routes
+        if isinstance(payload, str | list) and not payload and not generated:
+            raise MoeExtError("the request was aborted before its first token. Drop the reply.")
+        flat = is_raw(payload) or getattr(payload, "ndim", None) == 1
+        if not flat or sample.format.startswith(("vLLM", "Megatron")):
+            return decode(payload)
+        if self.shape is None:
+            if is_raw(payload):
+                from_base64(payload)  # no model would help with other text
+            raise MoeExtError(
+                "routed_experts is not vLLM's base64 of a .npy file. If it is SGLang's, which has "
+                "no shape, pass the model: model= in Python, --model on the command line. Or "
+                f"{STATE_SHAPE}"
+            )
+        return decode_raw(payload, self.shape.num_layers, self.shape.topk)
+
+    def _split_routes(self, sample: Sample, prompt: int, generated: int, start: int) -> Routes:
+        """Join vLLM 0.21's two fields, and keep only the MoE layers, which it puts first."""
+        head = decode(sample.prompt_routes)
+        tail = decode(first(sample.routes, head[:0]))
+        # With MTP, the last token may have a row too.
+        fits = len(head) == prompt and len(tail) in (generated - 1, generated) and not start
+        if not fits or head.shape[1:] != tail.shape[1:]:
+            raise MoeExtError(
+                f"prompt_routed_experts has shape {head.shape} and routed_experts {tail.shape}, "
+                f"for {prompt} prompt and {generated} generated tokens. vLLM 0.21 takes no start "
+                "offset, and loses the routes of a request that a stop string or abort ends."
+            )
+        ids = np.concatenate([head, tail])
+        written = np.flatnonzero(written_layers(ids))
+        layers = written[-1] + 1 if len(written) else ids.shape[1]
+        if self.shape is not None and len(written):
+            layers = max(layers, len(self.shape.moe_layers))
+        return Routes(ids[:, :layers], num_tokens=prompt + generated)

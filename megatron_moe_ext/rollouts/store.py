@@ -1,0 +1,193 @@
+"""Rollouts in a safetensors file. docs/rollouts.md describes the format.
+
+Shapes: N rollouts, T tokens in all of them, L layer rows, K experts per token.
+"""
+
+import gzip
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.files import PathLike, atomic_path, open_bytes
+from megatron_moe_ext.rollouts.compact import compress, restore_missing
+from megatron_moe_ext.rollouts.payload import check_size
+from megatron_moe_ext.rollouts.rollout import Rollout
+from megatron_moe_ext.rollouts.routes import absent_layers, partial_routes
+
+_FORMAT, _VERSION = "megatron-moe-ext rollouts", "1"
+_TENSORS = {  # axes and types
+    "experts": (3, ("U8", "U16", "U32")),
+    "token_ids": (1, ("I32",)),
+    "logprobs": (1, ("F32", "F64")),
+    "gaps": (1, ("U8",)),  # the masks of missing routes
+    "index": (2, ("I64",)),
+    "rewards": (1, ("F64",)),
+}
+
+
+def save_rollouts(path: PathLike, rollouts: Iterable[Rollout]) -> None:
+    """Write rollouts of one model to a safetensors file, which appears whole or not at all."""
+    experts: list[np.ndarray] = []
+    tokens, logprobs, masks, index, rewards = [], [np.empty(0)], [], [], []
+    for rollout in rollouts:
+        ids, mask = compress(rollout.routes.expert_ids)
+        if absent_layers(rollout.routes):
+            raise MoeExtError(f"{rollout.name} has only some layers. Gather or load them all.")
+        if experts and ids.shape[1:] != experts[0].shape[::2]:
+            raise MoeExtError(
+                f"{rollout.name} has {rollout.routes!r}, unlike the first rollout. Save each "
+                "model and layer convention to its own file."
+            )
+        experts.append(ids.swapaxes(0, 1))
+        tokens.append(rollout.token_ids.astype(np.int32))
+        masks.append(np.frombuffer(mask, np.uint8))
+        if rollout.logprobs is not None:
+            logprobs.append(rollout.logprobs)
+        index.append((len(ids), rollout.prompt_length, rollout.logprobs is not None, len(mask)))
+        rewards.append(np.nan if rollout.reward is None else rollout.reward)
+    if not index:
+        raise MoeExtError(f"{path}: there are no rollouts to save. Pass at least one.")
+    layers, _, topk = experts[0].shape
+    # Layers lead, so that a pipeline stage's share is contiguous. safetensors ignores strides.
+    dtype = np.result_type(*{ids.dtype for ids in experts})
+    by_layer = np.empty((layers, sum(map(len, tokens)), topk), dtype)
+    tensors = {
+        "experts": np.concatenate(experts, axis=1, out=by_layer),
+        "token_ids": np.concatenate(tokens),
+        "logprobs": _narrowed(np.concatenate(logprobs)),
+        "gaps": np.concatenate(masks),
+        "index": np.array(index, np.int64),
+        "rewards": np.array(rewards, np.float64),
+    }
+    del experts
+    try:
+        with atomic_path(path) as scratch:
+            scratch.touch()
+            mode = scratch.stat().st_mode  # safetensors would leave it readable by its owner only
+            save_file(tensors, scratch, {"format": _FORMAT, "version": _VERSION})
+            scratch.chmod(mode)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", error)
+        raise MoeExtError(f"{path}: cannot be written ({cause}). Choose another path.") from None
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values) else values
+
+
+def load_rollouts(
+    path: PathLike, *, samples: Iterable[int] | None = None, layers: Iterable[int] | None = None
+) -> list[Rollout]:
+    """Read part of a file from `save_rollouts`, and none of the other routes.
+
+    Args:
+        samples: Which rollouts, counted from 0, in the order wanted. Defaults to all.
+        layers: Which rows of the stored layer axis. The axis keeps its length, and replay
+            raises on the rows that were left out. Defaults to all.
+    """
+    return list(read_store(path, samples, layers))
+
+
+def is_store(path: PathLike) -> bool:
+    """Whether the file starts as safetensors do: with a 64-bit length, then a JSON object."""
+    if not os.path.isfile(path):  # a look at a pipe would consume it
+        return False
+    try:
+        with open_bytes(path) as stream:
+            head, zipped = stream.read(9), isinstance(stream, gzip.GzipFile)
+    except MoeExtError:
+        return False  # the text reader names the cause
+    if head[4:] == b"\0\0\0\0{" and zipped:
+        raise MoeExtError(f"{path}: a safetensors file is read in place. Run gunzip on it first.")
+    return head[4:] == b"\0\0\0\0{"
+
+
+def read_store(
+    path: PathLike, samples: Iterable[int] | None = None, layers: Iterable[int] | None = None
+) -> Iterator[Rollout]:
+    try:
+        with safe_open(os.fspath(path), "np") as file:
+            with naming(path):
+                store = _Store(file)
+                numbers = _chosen(samples, len(store.index), "samples")
+                columns = _chosen(layers, store.layers, "layers")
+            for number in numbers:
+                yield store.rollout(number, columns, f"{path} sample {number}")
+    except (OSError, SafetensorError) as error:
+        raise MoeExtError(
+            f"{path}: cannot be read as safetensors ({error}). Pass a whole file from "
+            "save_rollouts."
+        ) from None
+
+
+def _chosen(numbers: Iterable[int] | None, count: int, what: str) -> list[int]:
+    if numbers is None:
+        return list(range(count))
+    chosen = [whole_number(f"one of the {what}", number, 0) for number in numbers]
+    if max(chosen, default=0) >= count:
+        raise MoeExtError(f"it has {count} {what}, so no number {max(chosen)}. Count from 0.")
+    return chosen
+
+
+class _Store:
+    """An open file whose index has been checked against the sizes of its tensors."""
+
+    def __init__(self, file: Any) -> None:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != _FORMAT:
+            raise MoeExtError("it holds no rollouts. Pass a file from save_rollouts.")
+        if metadata.get("version") != _VERSION:
+            raise MoeExtError(
+                f"it has format version {metadata.get('version')!s:.20}, and this release reads "
+                f"version {_VERSION}. Upgrade megatron-moe-ext."
+            )
+        self._slices = {name: file.get_slice(name) for name in _TENSORS}
+        shapes = {name: tensor.get_shape() for name, tensor in self._slices.items()}
+        damaged = MoeExtError("its index does not match its tensors. Write the file again.")
+        for name, (axes, types) in _TENSORS.items():
+            if len(shapes[name]) != axes or self._slices[name].get_dtype() not in types:
+                raise damaged
+        self.layers, total, self.topk = shapes["experts"]
+        self.index, self._rewards = file.get_tensor("index"), file.get_tensor("rewards")
+        if self.index.shape != (len(self._rewards), 4) or not (self.index.size and self.topk):
+            raise damaged
+        tokens, prompts, scored, mask_bytes = self.index.T
+        check_size(int(tokens.max()), self.layers, self.topk)
+        sizes = np.stack([tokens, (tokens - prompts) * scored, mask_bytes], axis=1)
+        self._offsets = np.concatenate([[[0, 0, 0]], sizes.cumsum(axis=0)])
+        ends = [shapes[name][0] for name in ("token_ids", "logprobs", "gaps")]
+        in_range = (prompts > 0) & (prompts <= tokens) & np.isin(scored, (0, 1)) & (mask_bytes > 0)
+        if not in_range.all() or (sizes > ends).any() or not self.layers:
+            raise damaged
+        if self._offsets[-1].tolist() != ends or total != ends[0]:
+            raise damaged
+
+    def rollout(self, number: int, columns: list[int], name: str) -> Rollout:
+        tokens, logprobs, masks = map(slice, *self._offsets[number : number + 2].tolist())
+        length, prompt_length, scored, _ = self.index[number].tolist()
+        experts = self._slices["experts"]
+        dtype = {"U8": np.int16, "U16": np.int32, "U32": np.int64}[experts.get_dtype()]
+        ids = np.full((length, self.layers, self.topk), -1, dtype)
+        for column in columns:
+            ids[:, column] = experts[column : column + 1, tokens][0]
+        with naming(name):
+            restore_missing(ids, self._slices["gaps"][masks].tobytes())
+            routes = partial_routes(ids, set(range(self.layers)).difference(columns))
+        values = self._slices["logprobs"][logprobs] if scored and length > prompt_length else []
+        reward = self._rewards[number]
+        return Rollout(
+            self._slices["token_ids"][tokens],
+            prompt_length,
+            np.asarray(values) if scored else None,
+            routes,
+            None if np.isnan(reward) else reward,
+            name,
+        )
