@@ -3,6 +3,8 @@ from .config import Config as Config
 from .config import PlacementConfig as PlacementConfig
 from .debug.dumper import Dumper as Dumper
 from .debug.dumper import dumper as dumper
+from .diagnosis.finding import Finding as Finding
+from .diagnosis.finding import FindingError as FindingError
 from .diagnosis.mismatch import mismatch_metrics as mismatch_metrics
 from .diagnosis.mismatch import route_agreement as route_agreement
 from .diagnosis.offline import diagnose as diagnose
@@ -24,6 +26,7 @@ from .rollouts.readers.read import read_rollouts as read_rollouts
 from .rollouts.rollout import Rollout as Rollout
 from .rollouts.rollout import stitch as stitch
 from .rollouts.routes import Routes as Routes
+from .rollouts.sample import Sample as Sample
 from .rollouts.store import load_rollouts as load_rollouts
 from .rollouts.store import save_rollouts as save_rollouts
 from .stats.reader import read_statistics as read_statistics

@@ -13,8 +13,8 @@ from typing import Any
 
 from megatron_moe_ext.checks import brief
 from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.rollouts.payload import as_tokens
 from megatron_moe_ext.rollouts.readers.records import read_records
-from megatron_moe_ext.rollouts.rollout import as_tokens
 
 # From a prompt's record, the generated token ids and their text.
 Reward = Callable[[Mapping[str, Any], list[int], str], float]

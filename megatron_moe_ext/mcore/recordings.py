@@ -14,7 +14,7 @@ from megatron_moe_ext.layout import Rows
 from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import gather_objects
-from megatron_moe_ext.rollouts.routes import Routes, absent_layers, max_id, partial_routes
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers, make_routes, max_id
 
 # Collectives have no int16, so ids travel as int32, and about this many at a time.
 _PIECE = 1 << 20
@@ -37,7 +37,7 @@ def collect(
             _fill(sequences, ids, rows, groups, list(ordinals))
     absent = set(range(num_layers)).difference(ordinals)
     # `Routes` copies its ids, so let go of each sequence in turn.
-    return [partial_routes(sequences.pop(0), absent) for _ in rows.lengths]
+    return [make_routes(sequences.pop(0), absent) for _ in rows.lengths]
 
 
 def _fill(
@@ -81,7 +81,7 @@ def gather(
         )
     wide = any(highest > np.iinfo(np.int16).max for _, _, highest in stages)
     return [
-        partial_routes(
+        make_routes(
             _merge(items, np.int32 if wide else np.int16, pipeline, device),
             frozenset.intersection(*(lacks[i] for _, lacks, _ in stages)),
         )

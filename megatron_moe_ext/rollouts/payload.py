@@ -28,6 +28,25 @@ def as_array(value: object) -> np.ndarray:
     return np.asarray(on_host(value))
 
 
+def as_vector(value: object, kinds: str, what: str, remedy: str) -> np.ndarray:
+    try:
+        array = as_array(value)
+    except (ValueError, TypeError, MemoryError):
+        array = np.array(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+        raise MoeExtError(f"{what} is {value!r:.40}. {remedy}")
+    return array
+
+
+def as_tokens(value: object, what: str) -> np.ndarray:
+    """`[tokens]` int64."""
+    tokens = as_vector(value, "iu", what, "Pass a flat list of integer token ids.")
+    if tokens.size and not 0 <= tokens.min() <= tokens.max() < 2**31:
+        wrong = tokens.min() if tokens.min() < 0 else tokens.max()
+        raise MoeExtError(f"{what} holds {wrong}, which is no token id. Leave padding out.")
+    return tokens.astype(np.int64)
+
+
 def check_size(tokens: int, layers: int, topk: int) -> None:
     within = tokens <= MAX_TOKENS and layers <= MAX_LAYERS and topk <= MAX_TOPK
     if not within or tokens * layers * topk > MAX_IDS:

@@ -8,9 +8,8 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.models.shape import Model, ModelShape, as_shape
 from megatron_moe_ext.rollouts.routes import (
     Routes,
-    absent_layers,
     max_id,
-    partial_routes,
+    with_ids,
     written_layers,
 )
 
@@ -44,7 +43,7 @@ def to_logical(routes: Routes, placement: "Placement", *, model: Model | None = 
         logical[:, column] = np.append(table[row], -1)[ids[:, column]]  # -1 indexes itself
     if ids.shape[2] > 1:
         logical[ids.max(axis=2) == 0] = 0  # never written, rather than slot 0
-    return partial_routes(logical, absent_layers(routes))
+    return with_ids(routes, logical)
 
 
 def _rows_by_count(written: np.ndarray, placement: "Placement") -> dict[int, int]:

@@ -10,90 +10,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import whole_number
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
-from megatron_moe_ext.rollouts.payload import as_array
-from megatron_moe_ext.rollouts.routes import Routes, absent_layers, has_route, partial_routes
-
-
-def _vector(value: object, kinds: str, what: str, remedy: str) -> np.ndarray:
-    try:
-        array = as_array(value)
-    except (ValueError, TypeError, MemoryError):
-        array = np.array(None)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
-        raise MoeExtError(f"{what} is {value!r:.40}. {remedy}")
-    return array
-
-
-def as_tokens(value: object, what: str) -> np.ndarray:
-    """`[tokens]` int64."""
-    tokens = _vector(value, "iu", what, "Pass a flat list of integer token ids.")
-    if tokens.size and not 0 <= tokens.min() <= tokens.max() < 2**31:
-        wrong = tokens.min() if tokens.min() < 0 else tokens.max()
-        raise MoeExtError(f"{what} holds {wrong}, which is no token id. Leave padding out.")
-    return tokens.astype(np.int64)
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.rollouts.payload import as_tokens
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers, declared, has_route, make_routes
+from megatron_moe_ext.rollouts.sample import Sample
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rollout:
-    """One sequence as an engine generated it.
+class Rollout(Sample):
+    """A sample as an engine generated it. It has a prompt and routes."""
 
-    Attributes:
-        token_ids: `[T]` int64, the prompt and then the generated tokens.
-        prompt_length: T - G.
-        logprobs: `[G]` float64, the engine's log-prob of each generated token, or None.
-        routes: The routes of all T tokens.
-        reward: The record's `reward`, if it has one.
-        name: Where it came from, for messages.
-    """
-
-    token_ids: np.ndarray
-    prompt_length: int
-    logprobs: np.ndarray | None
-    routes: Routes
-    reward: float | None = None
+    routes: Routes = None  # type: ignore[assignment]
     name: str = "rollout"
 
-    def __post_init__(self) -> None:
-        with naming(self.name):
-            self._check()
-
     def _check(self) -> None:
-        tokens = as_tokens(self.token_ids, "token_ids")
-        prompt_length = whole_number("prompt_length", self.prompt_length, 0)
-        if not 0 < prompt_length <= len(tokens):
-            raise MoeExtError(
-                f"the prompt has {prompt_length} of {len(tokens)} tokens. Pass the whole "
-                "sequence, with at least one prompt token."
-            )
-        if not isinstance(self.routes, Routes) or self.routes.num_tokens != len(tokens):
-            raise MoeExtError(
-                f"it has {len(tokens)} tokens and {self.routes!r:.60}. Pass the Routes of these "
-                "tokens. If the tokens were cut, call truncate() on the routes."
-            )
-        logprobs, reward = self.logprobs, self.reward
-        if logprobs is not None:
-            logprobs = _vector(logprobs, "fiu", "logprobs", "Pass one number per generated token.")
-            logprobs = logprobs.astype(np.float64)
-            if len(logprobs) != len(tokens) - prompt_length:
-                raise MoeExtError(
-                    f"it has {len(logprobs)} logprobs for {len(tokens) - prompt_length} generated "
-                    "tokens. Pass one per generated token."
-                )
-            if not np.isfinite(logprobs).all():
-                raise MoeExtError(
-                    f"logprob {np.isfinite(logprobs).argmin()} is not finite. The engine cannot "
-                    "have sampled that token: drop the rollout."
-                )
-        if reward is not None:
-            reward = float(_vector([reward], "fiub", "reward", "Pass one number.")[0])
-            if not np.isfinite(reward):
-                raise MoeExtError(f"reward is {reward}. Pass a finite number, or none.")
-        # The class is frozen, so plain assignment would raise.
-        vars(self).update(
-            token_ids=tokens, prompt_length=prompt_length, logprobs=logprobs, reward=reward
-        )
+        super()._check()
+        if not self.prompt_length or self.routes is None:
+            raise MoeExtError("a rollout has routes, and at least one prompt token. Pass both.")
 
     def next_start(self, prompt_token_ids: ArrayLike) -> int:
         """The start offset to send with the next turn's prompt, so that no route is missing later.
@@ -105,9 +38,6 @@ class Rollout:
         held = missing[0].start if missing else len(self.token_ids) - 1
         # vLLM before 0.30 stops on an assertion when the offset is the whole prompt.
         return min(held, _shared_prefix(self.token_ids, prompt[:-1]))
-
-    def __repr__(self) -> str:
-        return f"Rollout({self.name!r}, prompt_length={self.prompt_length}, {self.routes!r})"
 
 
 def _shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
@@ -142,7 +72,8 @@ def stitch(turns: Iterable[Rollout]) -> Rollout:
         # Dense layers' zeros replace -1 too, so that the result equals a capture in one piece.
         taken = has_route(rows) | (ids[: len(rows), :, 0] < 0)
         np.copyto(ids[: len(rows)], rows, where=taken[..., None])
-    routes = partial_routes(ids, (n for turn in turns for n in absent_layers(turn.routes)))
+    absent = (layer for turn in turns for layer in absent_layers(turn.routes))
+    routes = make_routes(ids, absent, declared=_declared(turns))
     if missing := routes.holes():
         warnings.warn(
             f"{last.name}: no turn has routes for {sum(map(len, missing))} of its tokens, first at "
@@ -152,3 +83,13 @@ def stitch(turns: Iterable[Rollout]) -> Rollout:
             stacklevel=2,
         )
     return replace(last, routes=routes)
+
+
+def _declared(turns: list[Rollout]) -> np.ndarray:
+    """`[T]`. A later turn's start offset counts on the turns before it, so it excuses no gap."""
+    tokens = turns[-1].token_ids
+    mask = np.zeros(len(tokens), bool)
+    for number, turn in enumerate(turns):
+        part = declared(turn.routes)[: _shared_prefix(turn.token_ids, tokens)]
+        mask[: len(part)] |= part & ~np.logical_and.accumulate(part) if number else part
+    return mask

@@ -4,6 +4,7 @@ Shapes: T tokens, L layers (all decoder layers, or the MoE layers only), K exper
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -45,6 +46,10 @@ class Routes:
         num_tokens: T. Defaults to the number of rows.
     """
 
+    _absent_layers: frozenset[int] = frozenset()
+    _tokens: np.ndarray | None = None
+    _declared: np.ndarray | None = None
+
     def __init__(self, expert_ids: ArrayLike, *, num_tokens: int | None = None) -> None:
         ids = as_ids(expert_ids, "expert_ids")
         rows = len(ids)
@@ -71,7 +76,7 @@ class Routes:
         self._ids[start + len(ids) :] = -1
         self._ids.flags.writeable = False
         self._max_id = high
-        self._absent_layers: frozenset[int] = frozenset()
+        self._declared = np.arange(tokens) < start if start else None
 
     @classmethod
     def from_vllm(cls, payload: object, *, num_tokens: int, start: int = 0) -> "Routes":
@@ -118,6 +123,14 @@ class Routes:
     def num_tokens(self) -> int:
         return len(self._ids)
 
+    @property
+    def token_ids(self) -> np.ndarray | None:
+        """`[T]`, read-only: the tokens that these routes belong to, with -1 for an unknown one.
+
+        Routes learn them from `record` or from their `Sample`, and have None until then.
+        """
+        return self._tokens
+
     def holes(self) -> list[range]:
         """The positions that lack a route in a layer where other positions have one.
 
@@ -134,7 +147,7 @@ class Routes:
                 f"Cannot truncate routes of {self.num_tokens} tokens to {num_tokens}. "
                 "Pass the number of tokens to keep, without padding."
             )
-        return partial_routes(self._ids[:num_tokens], self._absent_layers)
+        return with_ids(self, self._ids[:num_tokens])
 
     def with_live(self, mask: ArrayLike) -> "Routes":
         """A copy that takes the router's own top-k where the boolean `mask` `[T]` is set."""
@@ -144,7 +157,8 @@ class Routes:
                 f"The mask is {own.dtype.name} of shape {own.shape}. Pass {self.num_tokens} "
                 "booleans, one per token, True where it should take the router's own top-k."
             )
-        return partial_routes(np.where(own[:, None, None], -1, self._ids), self._absent_layers)
+        ids = np.where(own[:, None, None], -1, self._ids)
+        return make_routes(ids, self._absent_layers, self._tokens, own | declared(self))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Routes):
@@ -154,15 +168,14 @@ class Routes:
     def __hash__(self) -> int:
         return hash((self._ids.shape, self._max_id))
 
-    def __getstate__(self) -> tuple[np.ndarray, bytes, list[int]]:
-        return *compress(self._ids), sorted(self._absent_layers)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return *compress(self._ids), sorted(self._absent_layers), self._tokens, self._declared
 
-    def __setstate__(self, state: tuple[np.ndarray, bytes, list[int]]) -> None:
-        narrow, missing, absent = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        narrow, missing, *facts = state
         ids = narrow.astype(np.promote_types(narrow.dtype, np.int16))
         restore_missing(ids, missing)
-        self._fill(ids, len(ids), start=0)
-        self._absent_layers = frozenset(absent)
+        vars(self).update(vars(make_routes(ids, *facts)))
 
     def __repr__(self) -> str:
         return "Routes(tokens={}, layers={}, topk={})".format(*self._ids.shape)
@@ -171,14 +184,62 @@ class Routes:
 # These are functions, so that they stay out of the public class.
 
 
-def partial_routes(ids: np.ndarray, absent: Iterable[int]) -> Routes:
-    """Routes whose layer columns `absent` belong to another pipeline stage or were not loaded.
+def make_routes(
+    ids: np.ndarray,
+    absent: Iterable[int] = (),
+    tokens: np.ndarray | None = None,
+    declared: np.ndarray | None = None,
+) -> Routes:
+    """Routes with the facts that the public constructor does not take.
 
-    Replay raises on such a column, where a plain -1 would take the router's own top-k.
+    Args:
+        absent: The layer columns that belong to another pipeline stage or were not loaded. Replay
+            raises on such a column, where a plain -1 would take the router's own top-k.
+        tokens: `[T]`, as `Routes.token_ids`.
+        declared: `[T]` bool, where the caller has said that there is no route.
     """
     routes = Routes(ids)
     routes._absent_layers = frozenset(absent)
+    routes._tokens = None if tokens is None or (tokens < 0).all() else _frozen(tokens)
+    routes._declared = declared if declared is not None and declared.any() else None
     return routes
+
+
+def with_ids(routes: Routes, ids: np.ndarray) -> Routes:
+    """The same sequence, or its first tokens, with other `ids` `[T or fewer, L, K]`."""
+    tokens = None if routes._tokens is None else routes._tokens[: len(ids)]
+    return make_routes(ids, routes._absent_layers, tokens, declared(routes)[: len(ids)])
+
+
+def for_tokens(routes: Routes | ArrayLike, tokens: np.ndarray) -> Routes:
+    """`routes` as those of `tokens` `[T]`, unless they are known to belong to others."""
+    if not isinstance(routes, Routes):
+        routes = Routes(routes, num_tokens=len(tokens))
+    if routes.num_tokens != len(tokens):
+        raise MoeExtError(
+            f"it has {len(tokens)} tokens and {routes!r}. Pass the Routes of these tokens. If the "
+            "tokens were cut, call truncate() on the routes."
+        )
+    if (own := routes._tokens) is not None and (wrong := (own != tokens) & (own >= 0)).any():
+        at = int(wrong.argmax())
+        raise MoeExtError(
+            f"its token {at} is {tokens[at]}, but its routes were taken with {own[at]} there. Pass "
+            "each sequence's own routes, with the engine's token ids and not a new encoding."
+        )
+    bound = Routes.__new__(Routes)  # a copy would compress the ids, as pickling does
+    vars(bound).update(vars(routes), _tokens=_frozen(tokens))
+    return bound
+
+
+def _frozen(tokens: np.ndarray) -> np.ndarray:
+    tokens = tokens.astype(np.int32)
+    tokens.flags.writeable = False
+    return tokens
+
+
+def declared(routes: Routes) -> np.ndarray:
+    """`[T]` bool: the tokens before a start offset or given to `with_live`. They need no route."""
+    return np.zeros(routes.num_tokens, bool) if routes._declared is None else routes._declared
 
 
 def absent_layers(routes: Routes) -> frozenset[int]:

@@ -18,7 +18,7 @@ from megatron_moe_ext.files import PathLike, atomic_path, open_bytes
 from megatron_moe_ext.rollouts.compact import compress, restore_missing
 from megatron_moe_ext.rollouts.payload import check_size
 from megatron_moe_ext.rollouts.rollout import Rollout
-from megatron_moe_ext.rollouts.routes import absent_layers, partial_routes
+from megatron_moe_ext.rollouts.routes import absent_layers, make_routes
 
 _FORMAT, _VERSION = "megatron-moe-ext rollouts", "1"
 _TENSORS = {  # axes and types
@@ -180,7 +180,7 @@ class _Store:
             ids[:, column] = experts[column : column + 1, tokens][0]
         with naming(name):
             restore_missing(ids, self._slices["gaps"][masks].tobytes())
-            routes = partial_routes(ids, set(range(self.layers)).difference(columns))
+            routes = make_routes(ids, set(range(self.layers)).difference(columns))
         values = self._slices["logprobs"][logprobs] if scored and length > prompt_length else []
         reward = self._rewards[number]
         return Rollout(

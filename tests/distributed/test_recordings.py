@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from megatron_moe_ext.layout import Rows, Shard
 from megatron_moe_ext.mcore import recordings
-from megatron_moe_ext.rollouts.routes import Routes, absent_layers, partial_routes
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers, make_routes
 
 LAYERS, TOPK, CPU = 94, 8, torch.device("cpu")
 
@@ -34,7 +34,7 @@ def gathering(lengths):
             absent = np.flatnonzero(np.arange(LAYERS) % 4 != 2 * chunk + dist.get_rank())
             ids = ids_of(tokens, range(LAYERS))
             ids[:, absent] = -1
-            part.append(partial_routes(ids, absent.tolist()))
+            part.append(make_routes(ids, absent.tolist()))
     return lambda: recordings.gather(by_chunk, dist.group.WORLD, CPU)
 
 

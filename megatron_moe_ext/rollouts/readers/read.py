@@ -22,6 +22,7 @@ from megatron_moe_ext.models.shape import (
 )
 from megatron_moe_ext.rollouts.columns import layer_columns
 from megatron_moe_ext.rollouts.payload import (
+    as_tokens,
     decode,
     decode_raw,
     from_base64,
@@ -35,7 +36,7 @@ from megatron_moe_ext.rollouts.physical import to_logical
 from megatron_moe_ext.rollouts.readers.records import find_files, read_records
 from megatron_moe_ext.rollouts.readers.replies import Sample, first, samples
 from megatron_moe_ext.rollouts.readers.streams import whole_replies
-from megatron_moe_ext.rollouts.rollout import Rollout, as_tokens
+from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.rollouts.routes import Routes, written_layers
 from megatron_moe_ext.rollouts.store import is_store, read_store
 

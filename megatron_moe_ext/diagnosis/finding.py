@@ -1,0 +1,73 @@
+"""A fault that a check has found, and the error that ends a step for it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from megatron_moe_ext.errors import MoeExtError
+
+# What `ignored_causes` may hold: the causes that statistics find.
+Cause = Literal[
+    "token_shift",
+    "layer_shift",
+    "physical_ids",
+    "frozen_rows",
+    "stale_block",
+    "stale_prefix",
+    "weights",
+    "one_layer",
+    "wrong_sample",
+    "unknown",
+    "missing",
+]
+CAUSES: tuple[str, ...] = (*get_args(Cause), "wrong_tokens")
+_NAMED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(Mapping[str, Any]):
+    """A fault in a step's routes. It is also a mapping, so `dict(finding)` is ready for JSON.
+
+    Attributes:
+        cause: What is wrong, as one of a fixed set of names.
+        samples: The names of the samples that show it.
+        layer: The first bad layer as the engine numbers it, or None.
+        evidence: What was measured.
+        remedy: What to do about it.
+        stops: Whether it shows that the routes do not belong, which ends the step.
+    """
+
+    cause: str
+    samples: list[str] = field(default_factory=list)
+    layer: int | None = None
+    evidence: str
+    remedy: str
+    stops: bool = False
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __str__(self) -> str:
+        names, more = [name[-80:] for name in self.samples[:_NAMED]], len(self.samples) - _NAMED
+        seen = f"Seen in {', '.join(names)}{f' and {more} more' * (more > 0)}." * bool(names)
+        layer = "" if self.layer is None else f"The first bad layer is {self.layer}."
+        parts = f"Cause: {self.cause}.", layer, seen, self.evidence, self.remedy
+        return " ".join(filter(None, parts))
+
+
+class FindingError(MoeExtError):
+    """A step's routes do not belong to it. Every rank raises this, before any weight changes.
+
+    Attributes:
+        findings: All of the step's findings, those that stopped it first.
+    """
+
+    def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)

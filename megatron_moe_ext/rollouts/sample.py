@@ -1,0 +1,83 @@
+"""The one description of a sequence in a batch.
+
+Shapes: T tokens, G of them generated; L layers, K experts per token.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.rollouts.payload import as_tokens, as_vector
+from megatron_moe_ext.rollouts.routes import Routes, for_tokens
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sample:
+    """One sequence, with all that is known about it. Lists, arrays and tensors are accepted.
+
+    Attributes:
+        token_ids: `[T]` int64, the prompt and then the generated tokens, without padding.
+        prompt_length: T - G. With 0, all tokens count as generated.
+        logprobs: `[G]` float64, the engine's log-prob of each generated token, or None.
+        routes: The routes of these tokens, which may be given as expert ids `[T or T - 1, L, K]`.
+            None declares that the sample failed and has none.
+        reward: Its reward, or None.
+        name: What errors and findings call it. By default they give its place in the step.
+    """
+
+    token_ids: np.ndarray
+    prompt_length: int = 0
+    logprobs: np.ndarray | None = None
+    routes: Routes | None = None
+    reward: float | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        with naming(self.name or "A sample"):
+            self._check()
+
+    def _check(self) -> None:
+        tokens = as_tokens(self.token_ids, "token_ids")
+        prompt_length = whole_number("prompt_length", self.prompt_length, 0)
+        if prompt_length > len(tokens):
+            raise MoeExtError(
+                f"the prompt has {prompt_length} of {len(tokens)} tokens. Pass the whole sequence."
+            )
+        generated = len(tokens) - prompt_length
+        # The class is frozen, so plain assignment would raise.
+        vars(self).update(
+            token_ids=tokens,
+            prompt_length=prompt_length,
+            routes=None if self.routes is None else for_tokens(self.routes, tokens),
+            logprobs=None if self.logprobs is None else _logprobs(self.logprobs, generated),
+            reward=None if self.reward is None else _reward(self.reward),
+            name=str(self.name),
+        )
+
+    def __repr__(self) -> str:
+        facts = f"{self.name!r}, prompt_length={self.prompt_length}, {self.routes!r}"
+        return f"{type(self).__name__}({facts})"
+
+
+def _logprobs(given: object, generated: int) -> np.ndarray:
+    logprobs = as_vector(given, "fiu", "logprobs", "Pass one number per generated token.")
+    if len(logprobs) != generated:
+        raise MoeExtError(
+            f"it has {len(logprobs)} logprobs for {generated} generated tokens. Pass one per "
+            "generated token."
+        )
+    if not np.isfinite(logprobs).all():
+        raise MoeExtError(
+            f"logprob {np.isfinite(logprobs).argmin()} is not finite. The engine cannot have "
+            "sampled that token: drop the rollout."
+        )
+    return logprobs.astype(np.float64)
+
+
+def _reward(given: object) -> float:
+    reward = float(as_vector([given], "fiub", "reward", "Pass one number.")[0])
+    if not np.isfinite(reward):
+        raise MoeExtError(f"reward is {reward}. Pass a finite number, or none.")
+    return reward
