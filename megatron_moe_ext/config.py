@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -11,7 +10,8 @@ from pydantic.dataclasses import dataclass
 from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.diagnosis.causes import Cause
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Share, Size, load_settings
+from megatron_moe_ext.files import local_path
+from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, LocalPath, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
 
 
@@ -24,7 +24,7 @@ class PlacementConfig:
     num_nodes: Size = 1
     num_groups: Size = 1
     interval: Size = 10
-    path: Path | None = None
+    path: LocalPath | None = None
     format: Literal["sglang", "trtllm", "ascend", "fastdeploy"] = "sglang"
 
 
@@ -38,8 +38,8 @@ class Config:
     far_link_mb_s: Size | None = None
     expert_gflops: Size | None = None
     ranks_per_node: Size | None = None
-    run_log_path: Path | None = None
-    statistics_path: Path | None = None
+    run_log_path: LocalPath | None = None
+    statistics_path: LocalPath | None = None
     statistics_steps: str | None = None
     first_step: Count = 0
     placement: PlacementConfig | None = None
@@ -47,7 +47,7 @@ class Config:
     ignored_causes: tuple[Cause, ...] = ()
     max_fallback_fraction: Share = 0.1
     strict: bool = False
-    dump_path: Path | None = None
+    dump_path: LocalPath | None = None
 
     def __post_init__(self) -> None:
         if self.statistics_steps is not None:
@@ -77,7 +77,9 @@ def resolve_config(source: object) -> Config | None:
         with naming("EXPERT_STATISTIC_ITER_RANGE"):
             parse_step_range(steps)
         path = config.statistics_path or os.getenv("EXPERT_STATISTIC_PATH") or "expert_statistic"
-        config = dataclasses.replace(config, statistics_steps=steps, statistics_path=Path(path))
+        with naming("EXPERT_STATISTIC_PATH"):
+            path = local_path(path)
+        config = dataclasses.replace(config, statistics_steps=steps, statistics_path=path)
     log, files = config.run_log_path, config.statistics_path
     if log and files and os.path.realpath(log) == os.path.realpath(files):
         raise MoeExtError(

@@ -24,6 +24,8 @@ from megatron_moe_ext.errors import MoeExtError, explaining_imports
 
 PathLike = str | os.PathLike[str]
 
+# Path turns s3://bucket into s3:/bucket, so one slash has to do.
+_NOT_LOCAL = re.compile(r"~|[A-Za-z][\w+.:-]+:/|(.*/)?\$\{?[A-Za-z_]")
 _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # A zip file, and the format before it.
 # docs/configuration.md states these limits.
 _MAX_JSON_MB, _MAX_YAML_MB = 500, 16
@@ -35,11 +37,26 @@ read_watcher: ContextVar[Callable[[io.BufferedReader], io.BufferedReader]] = Con
 )
 
 
+def local_path(path: PathLike) -> Path:
+    """The one rule for a path that a user gives. `~` is the home folder, and a URL is refused."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise MoeExtError(f"{path!r:.60} is no path. Give the name of a file or folder.")
+    text = os.path.expanduser(text)
+    if _NOT_LOCAL.match(text):
+        raise MoeExtError(
+            f"{text}: a URL, a variable or an unknown user's ~ is no local path. Write out the "
+            "path of a local or mounted file or folder."
+        )
+    # Path drops the ./ of ./~, which would then mean something else.
+    return Path(text).absolute() if _NOT_LOCAL.match(str(Path(text))) else Path(text)
+
+
 @contextmanager
 def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """Open a file, gzipped or not. The content decides, never the file name."""
     try:
-        with open(path, "rb") as file:
+        with open(local_path(path), "rb") as file:
             raw = read_watcher.get()(file)
             yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -143,6 +160,7 @@ def read_yaml(path: PathLike) -> Any:
 def read_torch(path: PathLike) -> Any:
     import torch
 
+    path = local_path(path)
     try:
         content = torch.load(path, weights_only=True, map_location="cpu")
         _check_expansion(path, content, os.path.getsize(path), "shared lists and tensor views")
@@ -177,7 +195,7 @@ def read_document(path: PathLike) -> dict[Any, Any]:
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block succeeds. Raises OSError."""
-    target = Path(path)
+    target = local_path(path)
     scratch = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         yield scratch
@@ -190,8 +208,9 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
 
 def require_writable(folder: PathLike) -> None:
     """Create `folder` and prove that it takes a file, so that a job fails at start-up."""
+    folder = local_path(folder)
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise MoeExtError(
@@ -214,6 +233,7 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
+    path = local_path(path)
     if os.path.isdir(path):
         raise MoeExtError(f"Cannot write {path}, which is a folder. Give a file name.")
     try:

@@ -7,13 +7,14 @@ import json
 import os
 import typing
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import pydantic
 
 from megatron_moe_ext.checks import brief
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import read_yaml
+from megatron_moe_ext.files import local_path, read_yaml
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ KNOWN_KEYS_ONLY = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 Count = Annotated[int, pydantic.Field(ge=0)]
 Size = Annotated[int, pydantic.Field(ge=1)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+LocalPath = Annotated[Path, pydantic.BeforeValidator(local_path)]
 
 
 def _section(kind: Any, name: str) -> Any:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from megatron_moe_ext.debug.names import escape, format_name
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike, atomic_path, require_writable
+from megatron_moe_ext.files import PathLike, atomic_path, local_path, require_writable
 
 # The readers of the files give these keys their own meaning.
 _RESERVED = ("step", "rank", "dump_index", "filename", "duplicate_index", "tokens", "dims")
@@ -38,7 +38,7 @@ class Dumper:
         self, folder: PathLike | None = None, *, run_name: str | None = None, echo: bool = False
     ) -> None:
         self.enabled = bool(folder) or echo
-        self._folder = Path(folder) if folder else None
+        self._folder = local_path(folder) if folder else None
         self._run_name = run_name
         self._echo = echo
         self._run_folder: Path | None = None

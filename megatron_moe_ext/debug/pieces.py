@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_moe_ext.debug.names import parse_name
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike, read_torch
+from megatron_moe_ext.files import PathLike, local_path, read_torch
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Piece:
 def find_pieces(folder: PathLike) -> dict[Key, list[Piece]]:
     """A run's files by what they hold, each list ordered by rank and then by time."""
     pieces = defaultdict(list)
-    for path in _run_files(Path(folder)):
+    for path in _run_files(local_path(folder)):
         tags = parse_name(path.stem)
         try:
             step, rank, index = (int(tags.pop(key)) for key in ("step", "rank", "dump_index"))

@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megatron_moe_ext.checks import MAX_LAYERS, whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.files import PathLike, read_json
+from megatron_moe_ext.files import PathLike, local_path, read_json
 from megatron_moe_ext.models import families
 from megatron_moe_ext.models.hf_config import ModelConfig
 
@@ -114,7 +113,9 @@ def as_shape(model: Model) -> ModelShape:
         raise MoeExtError(
             f"The model is a {type(model).__name__}. Pass its folder, or its config as a dict."
         )
-    path = Path(model) / "config.json" if Path(model).is_dir() else model
+    path = local_path(model)
+    if os.path.isdir(path):
+        path /= "config.json"
     try:
         config = read_json(path)
     except MoeExtError as error:

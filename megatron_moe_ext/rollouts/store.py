@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from megatron_moe_ext.checks import whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.files import PathLike, atomic_path, open_bytes
+from megatron_moe_ext.files import PathLike, atomic_path, local_path, open_bytes
 from megatron_moe_ext.rollouts.compact import compress, restore_missing
 from megatron_moe_ext.rollouts.payload import check_size
 from megatron_moe_ext.rollouts.rollout import Rollout
@@ -33,6 +33,7 @@ _TENSORS = {  # axes and types
 
 def save_rollouts(path: PathLike, rollouts: Iterable[Rollout]) -> None:
     """Write rollouts of one model to a safetensors file, which appears whole or not at all."""
+    path = local_path(path)
     experts: list[np.ndarray] = []
     tokens, logprobs, masks, index, rewards = [], [np.empty(0)], [], [], []
     for rollout in rollouts:
@@ -114,7 +115,7 @@ def read_store(
     path: PathLike, samples: Iterable[int] | None = None, layers: Iterable[int] | None = None
 ) -> Iterator[Rollout]:
     try:
-        with safe_open(os.fspath(path), "np") as file:
+        with safe_open(local_path(path), "np") as file:
             with naming(path):
                 store = _Store(file)
                 numbers = _chosen(samples, len(store.index), "samples")

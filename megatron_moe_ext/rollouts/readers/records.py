@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike, open_text, unique_keys
+from megatron_moe_ext.files import PathLike, local_path, open_text, unique_keys
 
 END_OF_STREAM = "[DONE]"
 MAX_RECORD_CHARS = 2**34  # a million tokens x 128 layers x top-16 from SGLang is two thirds of it
@@ -27,13 +27,13 @@ _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 def find_files(path: PathLike) -> list[str]:
     """The file itself, or those below a folder or matching a pattern, but for hidden ones."""
-    name = os.fspath(path)
+    name = str(local_path(path))
     if os.path.isdir(name):
         pattern = os.path.join(glob.escape(name), "**")
     elif os.path.exists(name):
         return [name]
     else:
-        pattern = os.path.expanduser(name)
+        pattern = name
     files = [file for file in glob.iglob(pattern, recursive=True) if not os.path.isdir(file)]
     if not files:
         raise MoeExtError(
