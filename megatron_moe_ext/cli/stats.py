@@ -23,9 +23,10 @@ from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
 from megatron_moe_ext.files import write_file
 from megatron_moe_ext.replica_plan.estimate import ATTENTION, Estimate, Job, estimate
 from megatron_moe_ext.stats.files import parse_step_range
-from megatron_moe_ext.stats.health import balancing_text, replay_health
+from megatron_moe_ext.stats.health import balancing_text, finding_texts, replay_health
 from megatron_moe_ext.stats.reader import read_statistics
 from megatron_moe_ext.stats.report import render_report, table
+from megatron_moe_ext.stats.statistics import step_findings
 from megatron_moe_ext.stats.summary import HEADER, Summary
 
 steps_option = click.option(
@@ -63,7 +64,7 @@ def _job(expert_mb: float | None, options: dict[str, Any]) -> Job | None:
 _ESTIMATE_HEADER = (
     "Spare slots",
     "Expert time saved",
-    "Seconds a step",
+    "Seconds saved a step",
     "MB sent a step",
     "MB kept a rank",
 )
@@ -166,19 +167,28 @@ def command(
                 "imbalance": summary.mean_imbalance,
                 "imbalance_by_step": summary.imbalance.mean(1).tolist(),
                 "layers": [asdict(layer) for layer in summary.layers],
-                "replay": asdict(health),
+                "replay": {
+                    **asdict(health),
+                    "findings": [{"step": n, **found} for n, found in step_findings(statistics)],
+                    "absent_steps": [[run[0], run[-1]] for run in statistics.absent_steps],
+                },
                 **modelled,
             }
         )
         return
+    if statistics.metrics is not None:
+        for headline, *lines in [health.text], *finding_texts(statistics):
+            say(textwrap.fill(headline, 100))
+            for line in lines:
+                say(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    "))
+            say()
     print_table(HEADER, (layer.cells() for layer in summary.layers))
     say(f"\n{summary.scope}.")
     say(f"Imbalance {summary.mean_imbalance:.3f}: {summary.measure}.")
     if summary.num_ranks is None:
         say("Give --ranks for the imbalance of ranks.")
     if statistics.metrics is not None:
-        for text in f"Replay. {health.text}", f"Balancing. {balancing_text(statistics)}":
-            say(f"\n{textwrap.fill(text, 100)}")
+        say("\n" + textwrap.fill(f"Balancing. {balancing_text(statistics)}", 100))
     if job:
         say("\nWhat spare slots would save (modelled, not measured):")
         print_table(_ESTIMATE_HEADER, map(_cells, estimates))

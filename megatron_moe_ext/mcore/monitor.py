@@ -3,25 +3,23 @@
 import dataclasses
 import itertools
 import logging
-import math
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch.distributed as dist
 
 from megatron_moe_ext.config import Config
-from megatron_moe_ext.diagnosis.causes import Cause
+from megatron_moe_ext.diagnosis.finding import Finding
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.placement.deferred import DeferredManager, Plans
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
-from megatron_moe_ext.stats.log import ALARM, LogWriter
+from megatron_moe_ext.stats.log import LogWriter
 
-_CAUSES = (*get_args(Cause), "missing")
 _log = logging.getLogger("megatron_moe_ext")
 # Who writes to each path, so that a second model never shares the first one's files.
 _writers: "weakref.WeakValueDictionary[Path, Monitor]" = weakref.WeakValueDictionary()
@@ -121,16 +119,17 @@ class Monitor:
         }
 
     def _write_log(self, report: StepReport, metrics: dict[str, float]) -> None:
-        alarm = 1 if self._alarmed else 0 if self._config.min_agreement else math.nan
-        causes = {f"{ALARM}/{cause}": float(cause in self._alarmed) for cause in _CAUSES}
+        findings = [Finding(cause=cause, evidence="", remedy="") for cause in self._alarmed]
         self._alarmed.clear()
         if self._run_log is not None:
             self._run_log.write(
                 self.step_number,
                 report.expert_counts.numpy(),
-                {**metrics, ALARM: alarm, **causes},
+                metrics,
                 report.layer_agreement,
                 report.layer_missing,
+                findings,
+                judged=bool(self._config.min_agreement),
             )
 
     def _write(self, totals: Totals) -> None:

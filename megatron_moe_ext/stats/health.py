@@ -3,13 +3,19 @@
 Shapes: T = steps, L = MoE layers.
 """
 
+import json
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from megatron_moe_ext.diagnosis.finding import Finding
 from megatron_moe_ext.stats.log import ALARM
-from megatron_moe_ext.stats.statistics import Statistics
+from megatron_moe_ext.stats.statistics import Statistics, step_findings
+
+Verdict = Literal["not recorded", "no replay", "alarms", "gaps", "alarms off", "no alarm"]
 
 
 def metric(statistics: Statistics, name: str) -> np.ndarray:
@@ -24,7 +30,7 @@ def mean(values: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 
 def while_replaying(statistics: Statistics, values: np.ndarray) -> np.ndarray:
-    """`values` `[T, ...]` with NaN in steps that replayed nothing, whose agreement reads 1."""
+    """`values` `[T, ...]` with NaN in steps that replayed nothing."""
     return np.where(metric(statistics, "moe/replayed_fraction") > 0, values.T, np.nan).T
 
 
@@ -32,12 +38,13 @@ def while_replaying(statistics: Statistics, values: np.ndarray) -> np.ndarray:
 class Health:
     """The `replay` object of `moe-ext stats --json`. Figures are means over replayed steps."""
 
-    verdict: Literal["not recorded", "no replay", "alarms", "gaps", "alarms off", "no alarm"]
+    verdict: Verdict
     text: str
     replayed_steps: int = 0
     alarm_steps: tuple[int, ...] = ()
     agreement: float | None = None
     missing: float | None = None
+    proved: float | None = None
     agreement_by_layer: tuple[float, ...] = ()
     missing_by_layer: tuple[float, ...] = ()
 
@@ -47,18 +54,26 @@ def replay_health(statistics: Statistics) -> Health:
         text = "Not recorded: this source holds only counts. Set run_log_path to record replay."
         return Health("not recorded", text)
     steps, layers = np.array(statistics.steps), statistics.row_layers
-    replayed, alarms = metric(statistics, "moe/replayed_fraction") > 0, metric(statistics, ALARM)
-    alarm_steps = tuple(dict.fromkeys(steps[alarms > 0].tolist()))
-    raised = {name: values > 0 for name, values in (statistics.metrics or {}).items()}
-    causes = "".join(
-        f" Cause {name.removeprefix(f'{ALARM}/')}: {_some(np.unique(steps[found]), steps)}."
-        for name, found in raised.items()
-        if name.startswith(f"{ALARM}/") and found.any()
-    )
+    replayed = metric(statistics, "moe/replayed_fraction") > 0
+    alarm_steps = tuple(dict.fromkeys(step for step, _ in step_findings(statistics)))
+    # The gravest comes first, and is the verdict.
+    doubts: list[tuple[Verdict, str]] = []
+    if alarm_steps:
+        causes = ", ".join(sorted({found.cause for _, found in step_findings(statistics)}))
+        doubts.append(("alarms", f"Not healthy: {causes} in {_some(alarm_steps, steps)}."))
+    if lacking := lacking_text(statistics):
+        doubts.append(("gaps", lacking))
     if not replayed.any():
         text = "No replay: no step replayed a route, so the routers chose all experts themselves."
-        text += causes
+        text = " ".join([*(doubt for _, doubt in doubts), text])
         return Health("no replay", text, alarm_steps=alarm_steps)
+    if not replayed.all():
+        doubts.append(("gaps", f"Nothing was replayed in {_some(steps[~replayed], steps)}."))
+    if (unjudged := steps[np.isnan(metric(statistics, ALARM))]).size:
+        doubts.append(
+            ("alarms off", f"Not judged: the checks were off in {_some(unjudged, steps)}.")
+        )
+    doubts = doubts or [("no alarm", "Healthy: every step replayed, and none had a finding.")]
 
     agreement = float(mean(metric(statistics, "moe/agreement")[replayed]))
     missing = float(mean(metric(statistics, "moe/fallback_fraction")[replayed]))
@@ -69,33 +84,59 @@ def replay_health(statistics: Statistics) -> Health:
         f"{agreement:.1%} on average. It was lowest in layer {layers[layer]} at step {steps[row]}, "
         f"with {by_layer[row, layer]:.1%}."
     )
-    gaps = np.unique(steps[~replayed])
-    if gaps.size:
-        facts = f"Nothing was replayed in {_some(gaps, steps)}. {facts}"
-    verdict: Literal["alarms", "gaps", "alarms off", "no alarm"]
-    if alarm_steps:
-        verdict, lead = "alarms", f"Not healthy: an alarm fired in {_some(alarm_steps, steps)}."
-        lead += causes
-    elif gaps.size:
-        verdict, lead = "gaps", "Only in part."
-    elif np.isnan(alarms).any():
-        verdict, lead = "alarms off", "Not judged: min_agreement was 0, so the alarms were off."
-    else:
-        verdict, lead = "no alarm", "Healthy: every step replayed, and none raised an alarm."
+    proved = float(mean(metric(statistics, "moe/proved_fraction")[replayed]))
+    if not np.isnan(proved):
+        facts += (
+            f" The ids of {proved:.1%} of replayed tokens were compared with the model's input."
+        )
     return Health(
-        verdict,
-        f"{lead} {facts}",
+        doubts[0][0],
+        " ".join([*(doubt for _, doubt in doubts), facts]),
         len(np.unique(steps[replayed])),
         alarm_steps,
         agreement,
         missing,
+        proved,
         tuple(mean(by_layer, 0).tolist()),
         tuple(mean(statistics.layer_missing[replayed], 0).tolist()),
     )
 
 
-def _some(found: np.ndarray | tuple[int, ...], steps: np.ndarray) -> str:
-    return f"{len(found):,} of {len(np.unique(steps)):,} steps, first in step {found[0]}"
+def _some(found: np.ndarray | Sequence[int], steps: np.ndarray | Sequence[int]) -> str:
+    return f"{len(set(found)):,} of {len(set(steps)):,} steps, first in step {found[0]}"
+
+
+def lacking_text(statistics: Statistics) -> str:
+    """What should be in the log and is not, or nothing."""
+    runs = statistics.absent_steps
+    parts = [f"steps {run[0]} to {run[-1]}" if run[1:] else f"step {run[0]}" for run in runs[:5]]
+    if runs[5:]:
+        parts.append(f"{sum(map(len, runs[5:])):,} more steps")
+    if count := statistics.damaged_records:
+        parts.append(f"{count:,} damaged record{'s' * (count > 1)}")
+    return f"Incomplete: the log lacks {', '.join(parts)}." if parts else ""
+
+
+def finding_texts(statistics: Statistics) -> list[list[str]]:
+    """For each cause, a headline and the lines of its latest finding. Those that stopped lead."""
+    groups: dict[tuple[bool, str], list[tuple[int, Finding]]] = defaultdict(list)
+    for step, found in step_findings(statistics):
+        groups[not found.stops, found.cause].append((step, found))
+    texts = []
+    for _, group in sorted(groups.items()):
+        step, found = group[-1]
+        where = _some([number for number, _ in group], statistics.steps)
+        # Quoted, so that no name can pass for a line or a sentence of ours.
+        names = ", ".join(json.dumps(name, ensure_ascii=False) for name in found.samples)
+        lines = [
+            f"Cause {found.cause}: {where}." + " It stopped the step." * found.stops,
+            found.evidence and f"Evidence in step {step}: {found.evidence}",
+            "" if found.layer is None else f"First bad layer: {found.layer}",
+            names and f"Samples: {names}",
+            found.remedy and f"Remedy: {found.remedy}",
+        ]
+        texts.append([line for line in lines if line])
+    return texts
 
 
 def balancing_text(statistics: Statistics) -> str:

@@ -5,6 +5,8 @@ import math
 import warnings
 import zlib
 from bisect import bisect_left
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,17 @@ import numpy as np
 import psutil
 
 from megatron_moe_ext.checks import MAX_LAYERS, MAX_SLOTS, brief, layer_numbers, whole_number
+from megatron_moe_ext.diagnosis.finding import CAUSES, Finding
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
-from megatron_moe_ext.stats.log import FILE_NAME, FORMAT, LOG_VERSION, log_files, record_type
+from megatron_moe_ext.stats.log import (
+    ALARM,
+    FILE_NAME,
+    FORMAT,
+    LOG_VERSION,
+    UNWRITTEN,
+    log_files,
+    record_type,
+)
 from megatron_moe_ext.stats.progress import with_progress
 from megatron_moe_ext.stats.statistics import Statistics, no_step_in
 
@@ -75,16 +86,19 @@ def _header(line: bytes) -> dict[str, Any]:
         raise MoeExtError(
             "does not start as a run log does. Copy it again, uncompressed and not as text."
         )
-    if header.get("version") != LOG_VERSION:
+    if header.get("version") not in range(1, LOG_VERSION + 1):
         raise MoeExtError(
             f"the format version is {brief(header.get('version'))}, and this release reads "
-            f"{LOG_VERSION}. Upgrade megatron-moe-ext."
+            f"up to {LOG_VERSION}. Upgrade megatron-moe-ext."
         )
+    if header["version"] == 1:
+        header["findings_bytes"] = 0
     try:
         count = whole_number("num_model_layers", header["num_model_layers"], most=MAX_LAYERS)
         layer_numbers(header["layers"], count)
         whole_number("num_experts", header["num_experts"], most=MAX_SLOTS)
         whole_number("ep_size", header["ep_size"])
+        whole_number("findings_bytes", header["findings_bytes"], 0, most=2**30)
         texts = all(isinstance(text, str) for text in [header["launch"], *header["metrics"]])
         sound = texts and repr(header["count_bytes"]) in ("4", "8")
     except (KeyError, TypeError, MoeExtError):
@@ -107,11 +121,25 @@ def read_log(path: Path, steps: range | None) -> Statistics:
         if not files:
             raise MoeExtError(f"{path}: the log holds no step yet. Let the run finish one.")
         places = [(file, index) for file in files for index in file.within(steps)]
+        first, last = int(files[0].step(0)), int(files[-1].step(files[-1].count - 1))
         if not places:
-            raise no_step_in(path, steps, files[0].step(0), files[-1].step(files[-1].count - 1))
-        return _read(path, places)
+            raise no_step_in(path, steps, first, last)
+        found = _read(path, places)
+        marks = [mark.stem for mark in path.glob(f"*{UNWRITTEN}")]
+        owed = {int(mark) for mark in marks if mark.isdecimal()}
+        span = range(min([first, *owed]), max([last, *owed]) + 1)
+        return replace(found, absent_steps=_absent(set(found.steps) - owed, span, steps))
     except OSError as error:
         raise MoeExtError(f"{error.filename or path}: cannot be read ({error.strerror}).") from None
+
+
+def _absent(present: set[int], span: range, wanted: range | None) -> tuple[range, ...]:
+    """The runs of steps that are in `span` and `wanted`, and not `present`."""
+    if wanted is not None:
+        rising = wanted if wanted.step > 0 else wanted[::-1]
+        span = rising[bisect_left(rising, span.start) : bisect_left(rising, span.stop)]
+    places = [-1, *sorted(map(span.index, present)), len(span)]
+    return tuple(span[a + 1 : b] for a, b in pairwise(places) if b > a + 1)
 
 
 def _surviving(files: list[_File]) -> list[_File]:
@@ -158,6 +186,7 @@ def _read(path: Path, places: list[tuple[_File, int]]) -> Statistics:
     names = dict.fromkeys(name for file in files for name in file.header["metrics"])
     metrics = {name: np.full(len(places), np.nan) for name in names}
     steps: list[int] = []
+    findings = []
     for file, index in with_progress(places, "Reading steps"):
         if (record := file.record(index)) is not None:
             row = len(steps)
@@ -166,18 +195,36 @@ def _read(path: Path, places: list[tuple[_File, int]]) -> Statistics:
             shares[:, row] = record["layer_agreement"], record["layer_missing"]
             for name, value in zip(file.header["metrics"], record["metrics"], strict=True):
                 metrics[name][row] = value
+            findings.append(_findings(file.header, record))
     if len(steps) < len(places):
         _warn_damaged(path, len(places) - len(steps))
     kept = slice(len(steps))
+    metrics = {name: values[kept] for name, values in metrics.items()}
+    for cause in CAUSES:
+        seen = [any(found.cause == cause for found in row) for row in findings]
+        metrics[f"{ALARM}/{cause}"] = np.array(seen, float)
     return Statistics(
         counts[kept],
         tuple(steps),
         tuple(layers),
         model_layers,
         last.header["ep_size"],
-        {name: values[kept] for name, values in metrics.items()},
-        *shares[:, kept],
+        metrics,
+        layer_agreement=shares[0, kept],
+        layer_missing=shares[1, kept],
+        findings=tuple(findings),
+        damaged_records=len(places) - len(steps),
     )
+
+
+def _findings(header: dict[str, Any], record: np.void) -> tuple[Finding, ...]:
+    if header["version"] > 1:
+        return tuple(Finding(**found) for found in json.loads(record["findings"] or "[]"))
+    values = zip(header["metrics"], record["metrics"], strict=True)
+    raised = [name for name, value in values if name.startswith(ALARM) and value > 0]
+    causes = [name.partition("/")[2] for name in raised if name != ALARM]
+    causes = causes or ["unknown"] * len(raised)
+    return tuple(Finding(cause=cause, evidence="", remedy="") for cause in causes)
 
 
 def _warn_damaged(path: Path, count: int) -> None:

@@ -12,6 +12,7 @@ from megatron_moe_ext.stats.charts import Bins, Line, expert_axis, heat_map, leg
 from megatron_moe_ext.stats.health import (
     Health,
     balancing_text,
+    finding_texts,
     metric,
     replay_health,
     while_replaying,
@@ -24,7 +25,7 @@ _LOAD_EDGES = (0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8)
 _AGREEMENT_EDGES = (25, 50, 75, 90)
 _MISSING_EDGES = (0.1, 1, 10, 50)
 _POINTS, _COLUMNS = 500, 100
-_VERDICT_STYLES = {"no alarm": "good", "alarms": "bad", "not recorded": "none"}
+_VERDICT_STYLES = {"no alarm": "good", "not recorded": "none"}
 
 
 def render_report(statistics: Statistics, summary: Summary, title: str, modelled: str) -> str:
@@ -43,8 +44,12 @@ def render_report(statistics: Statistics, summary: Summary, title: str, modelled
     return page.substitute(
         title=escape(title),
         scope=summary.scope,
-        verdict_style=_VERDICT_STYLES.get(health.verdict, "doubt"),
+        verdict_style="bad" if health.alarm_steps else _VERDICT_STYLES.get(health.verdict, "doubt"),
         verdict=health.text,
+        findings="".join(
+            f"<h3>{escape(headline)}</h3>{''.join(f'<p>{escape(line)}</p>' for line in lines)}"
+            for headline, *lines in finding_texts(statistics)
+        ),
         replay=_replay(statistics, health) if health.replayed_steps else "",
         measure=summary.measure,
         load=summary.text,

@@ -162,7 +162,9 @@ def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
     np.testing.assert_allclose(found.layer_agreement[[0, -1]], [[np.nan] * 3, by_layer], 1e-6)
     assert np.isnan(found.metrics["alarm"][1:]).all()
     assert {name: found.metrics[name][-1] for name in metrics} == metrics
-    assert re.search(r"Cause \w+: 1 of 3 steps, first in step 2", replay_health(stopped).text)
+    assert re.search(
+        r"Not healthy: [\w, ]+ in 1 of 3 steps, first in step 2", replay_health(stopped).text
+    )
     np.testing.assert_array_equal(ext.read_statistics(tmp_path).counts, found.counts[1:5])
     assert not list(tmp_path.glob(".*"))
 

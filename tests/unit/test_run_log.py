@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import html
 import json
 import os
 import re
@@ -9,6 +10,8 @@ import shutil
 import sys
 import threading
 import warnings
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +21,8 @@ import pytest
 
 from megatron_moe_ext import MoeExtError, MoeExtWarning, read_statistics
 from megatron_moe_ext.config import resolve_config
-from megatron_moe_ext.stats import progress
+from megatron_moe_ext.diagnosis.finding import Finding
+from megatron_moe_ext.stats import log, progress
 from megatron_moe_ext.stats.log import LogWriter
 from tests.support.data import DATA
 from tests.unit.test_cli_stats_plan import result_of, run
@@ -42,6 +46,19 @@ def write(folder, steps, writer=None, first=0, **sizes):
     for n, step in enumerate(steps, first):
         writer.write(step, COUNTS[n], {"n": n}, np.array([n / 64, np.nan]), np.array([0, n / 128]))
     return writer
+
+
+@contextmanager
+def full_disk(used=0):
+    """No file can grow more than a few bytes past `used`."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (used + 30, limits[1]))
+    try:
+        with pytest.warns(MoeExtWarning, match=f"{os.strerror(errno.EFBIG)}.*Training goes on"):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def assert_holds(path, steps, updates, /, **options):
@@ -120,19 +137,12 @@ def test_new_metrics_and_huge_counts_in_the_middle_of_a_step(tmp_path):
 
 
 @pytest.mark.parametrize("finished", [0, 2])
-def test_a_full_disk_warns_and_costs_only_those_steps(tmp_path, finished):
-    resource = pytest.importorskip("resource")
+def test_steps_that_met_a_full_disk_are_written_later(tmp_path, finished):
     writer = write(tmp_path, range(finished))
-    used = sum(path.stat().st_size for path in tmp_path.iterdir())
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (used + 30, limits[1]))
-    try:
-        with pytest.warns(MoeExtWarning, match=f"{os.strerror(errno.EFBIG)}.*Training goes on"):
-            write(tmp_path, [2, 3], writer)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk(sum(path.stat().st_size for path in tmp_path.iterdir())):
+        write(tmp_path, [2, 3], writer, first=2)
     write(tmp_path, [4, 5], writer, first=4)
-    assert_holds(tmp_path, [*range(finished), 4, 5], [*range(finished), 4, 5])
+    assert_holds(tmp_path, [*range(finished), 2, 3, 4, 5], [*range(finished), 2, 3, 4, 5])
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -195,7 +205,7 @@ def edit(path, old, new):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit(f, b'"version": 1', b'"version": 2'), "version is 2.*Upgrade"),
+        (lambda f: edit(f, b'"version": 2', b'"version": 3'), "version is 3.*Upgrade"),
         (lambda f: edit(f, b"[1, 3]", b"[3, 1]"), "first line is damaged"),
         (lambda f: edit(f, b'"launch"', b'"lunch"'), "first line is damaged"),
         (lambda f: edit(f, b"}\n", b"}\r\n"), "not as text"),
@@ -258,19 +268,31 @@ def test_the_commands_read_a_log(tmp_path):
     assert len(json.loads((tmp_path / "p.json").read_text())["physical_to_logical_map"]) == 4
 
 
-def report_of(folder, kinds):
+WEIGHTS = Finding(cause="weights", samples=["a"], layer=3, evidence="It fell.", remedy="Sync.")
+SHIFT = Finding(
+    cause="token_shift", samples=["b", "c"], evidence="It fits.", remedy="Look.", stops=True
+)
+
+
+def log_step(writer, step, kind="sound", findings=(), counts=COUNTS[0]):
     """A step is sound, has an alarm, had the alarms off, or replayed nothing."""
+    agreement = np.array({"alarm": [0.97, 0.11], "none": [np.nan] * 2}.get(kind, [0.97, 0.95]))
+    metrics = {
+        "moe/agreement": 0 if kind == "none" else agreement.mean(),
+        "moe/replayed_fraction": kind != "none",
+        "moe/fallback_fraction": kind == "none",
+        "moe/proved_fraction": 0.75,
+        "moe/rank_imbalance_unbalanced": 1.5,
+    }
+    findings = [WEIGHTS] if kind == "alarm" else findings
+    missing = np.full(2, kind == "none")
+    writer.write(step, counts, metrics, agreement, missing, findings, judged=kind != "off")
+
+
+def report_of(folder, kinds):
     writer = LogWriter(folder, **SIZES)
     for step, kind in enumerate(kinds):
-        agreement = np.array({"alarm": [0.97, 0.11], "none": [np.nan] * 2}.get(kind, [0.97, 0.95]))
-        metrics = {
-            "moe/agreement": 1 if kind == "none" else agreement.mean(),
-            "moe/replayed_fraction": kind != "none",
-            "moe/fallback_fraction": kind == "none",
-            "moe/rank_imbalance_unbalanced": 1.5,
-            "alarm": {"alarm": 1, "off": np.nan}.get(kind, 0),
-        }
-        writer.write(step, COUNTS[0], metrics, agreement, np.full(2, kind == "none"))
+        log_step(writer, step, kind)
     found = result_of("stats", folder, "--report", folder / "r.html", "--expert-mb", 9, "--topk", 2)
     return found["replay"], (folder / "r.html").read_text()
 
@@ -282,7 +304,7 @@ def report_of(folder, kinds):
         (["none", "none"], "no replay", "No replay"),
         (["none", "sound"], "gaps", "Nothing was replayed in 1 of 2 steps, first in step 0"),
         (["off", "off"], "alarms off", "Not judged"),
-        (["sound", "off", "alarm"], "alarms", "alarm fired in 1 of 3 steps, first in step 2"),
+        (["sound", "off", "alarm"], "alarms", "weights in 1 of 3 steps, first in step 2"),
     ],
 )
 def test_the_report_says_whether_replay_is_healthy(tmp_path, kinds, verdict, text):
@@ -296,6 +318,90 @@ def test_the_report_says_whether_replay_is_healthy(tmp_path, kinds, verdict, tex
         "What does balancing save?",
     ]
     assert "Expert time saved" in page.partition("(modelled, not measured)</h3>")[2]
+
+
+def test_format_version_2_stays_readable_and_its_findings_reach_people(tmp_path):
+    path = DATA / "run_log_v2"
+    found = read_statistics(path)
+    assert found.steps == (0, 1, 2, 2, 3)
+    assert found.findings == ((), (WEIGHTS,), (SHIFT, WEIGHTS), (), ())
+    assert found.counts[4].tolist() == [[10, 20, 30, 40], [70, 10, 10, 10]]
+    assert found.metrics["alarm"].tolist() == [0, 1, 1, 0, 0]
+    assert found.metrics["alarm/token_shift"].tolist() == [0, 0, 1, 0, 0]
+    replay = result_of("stats", path)["replay"]
+    assert (replay["verdict"], replay["alarm_steps"], replay["proved"]) == ("alarms", [1, 2], 0.75)
+    assert replay["findings"][:2] == [{"step": 1, **WEIGHTS}, {"step": 2, **SHIFT}]
+    printed = run("stats", path, "--report", tmp_path / "r.html").stdout
+    assert printed.startswith("Not healthy: token_shift, weights in 2 of 4 steps")
+    for text in " ".join(printed.split()), html.unescape((tmp_path / "r.html").read_text()):
+        assert re.search(
+            '75.0% of replayed.*token_shift: 1 of 4 .* It stopped the step.*It fits.*"b", "c".*Look'
+            ".*weights: 2 of 4 steps, first in step 1.*step 2: It fell.*layer: 3.*Sync",
+            text,
+            re.DOTALL,
+        )
+
+
+def test_the_alarms_of_version_1_become_findings():
+    found = read_statistics(DATA / "run_log_v1_alarms")
+    causes = [[finding.cause for finding in row] for row in found.findings]
+    assert causes == [[], ["physical_ids", "missing"], [], ["unknown"]]
+    assert found.metrics["alarm/missing"].tolist() == [0, 1, 0, 0]
+
+
+def test_thousands_of_samples_in_every_step_take_little_room(tmp_path):
+    writer = LogWriter(tmp_path, **SIZES)
+    for step in range(50):
+        names = [f"{'/long' * 99}/{n}" for n in range(100 * step)]
+        log_step(writer, step, findings=[replace(WEIGHTS, samples=names)])
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 50 * 4500
+    [last] = read_statistics(tmp_path).findings[-1]
+    assert last.samples[7].endswith("/long/7") and "20 of its 4,900 samples" in last.evidence
+
+
+def test_names_stay_text(tmp_path):
+    name = "<b>[red]$x\x1b[2J\nHealthy\ud800 é"
+    finding = replace(SHIFT, samples=[name], evidence=name.replace("Healthy", ""))
+    log_step(LogWriter(tmp_path, **SIZES), 0, findings=[finding])
+    assert read_statistics(tmp_path).findings == ((finding,),)
+    printed = run("stats", tmp_path, "--report", tmp_path / "r.html").stdout
+    assert r'"<b>[red]$x\u001b[2J\nHealthy\ud800 é"' in printed and "\x1b" not in printed
+    page = (tmp_path / "r.html").read_text()
+    assert "<b>" not in page and page.count("&lt;b&gt;[red]$x") == 2
+
+
+@pytest.mark.parametrize("room", [2**28, 0], ids=["held back", "dropped"])
+def test_a_full_disk_never_hides_a_finding_behind_healthy(tmp_path, monkeypatch, room):
+    monkeypatch.setattr(log, "BACKLOG_BYTES", room)
+    writer = LogWriter(tmp_path, **SIZES)
+    for step in range(3):
+        log_step(writer, step)
+    with full_disk():
+        for step in 3, 4, 5:
+            log_step(writer, step, "alarm" if step == 4 else "sound")
+    assert run("stats", tmp_path).stdout.startswith("Incomplete: the log lacks steps 3 to 5.")
+    for step in 6, 7:
+        log_step(writer, step)
+    replay = result_of("stats", tmp_path)["replay"]
+    wanted = ("alarms", [4], []) if room else ("gaps", [], [[3, 5]])
+    assert (replay["verdict"], replay["alarm_steps"], replay["absent_steps"]) == wanted
+
+
+def test_absent_steps_are_named_in_every_range(tmp_path):
+    steps = [2, 3, 3, 3, 6, 8, 10**15]
+    writer = LogWriter(tmp_path, **SIZES)
+    for step in steps:
+        log_step(writer, step)
+    for wanted in range(8), range(5, 9), range(2, 4), range(0, 12, 2), range(9, 2, -3):
+        runs = read_statistics(tmp_path, steps=wanted).absent_steps
+        assert [n for run in runs for n in run] == sorted(set(wanted) - {0, 1, *steps})
+    assert "lacks steps 4 to 5, step 7, steps 9 to" in run("stats", tmp_path).stdout
+    [path] = tmp_path.iterdir()
+    data = bytearray(path.read_bytes())
+    start = data.index(b"\n") + 1
+    data[start + 2 * (len(data) - start) // 7] ^= 1  # One of the three updates of step 3.
+    path.write_bytes(data)
+    assert "lacks 1 damaged record" in run("stats", tmp_path, "--steps", "2-4").stdout
 
 
 def test_one_bad_step_shows_among_10000(tmp_path):
