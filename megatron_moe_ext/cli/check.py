@@ -99,6 +99,10 @@ def _print(report: dict[str, Any]) -> None:
     say("  format  {format}: {rollouts} rollouts, {tokens} tokens".format(**report))
     say("  shape   {layer_rows} layer rows ({layer_convention}), top-{topk}".format(**report))
     say("  rows    {missing} missing, {repeated} with a repeated id".format(**report))
+    if report["aborted"]:
+        say("  note    {aborted} requests were aborted, and have no routes".format(**report))
+    if report["declared"]:
+        say("  note    {declared} tokens need no route, as before a start offset".format(**report))
     in_range = "range not checked without --model" if beyond is None else f"{beyond} out of range"
     say(f"  ids     up to {report['max_id']}, {in_range}")
     for fault in report["faults"]:

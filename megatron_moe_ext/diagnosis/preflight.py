@@ -13,15 +13,15 @@ from megatron_moe_ext.files import PathLike, read_json
 from megatron_moe_ext.models.shape import ModelShape, is_moe_first
 from megatron_moe_ext.rollouts.readers.read import MOE_FIRST, Reader
 from megatron_moe_ext.rollouts.readers.replies import START_FIELDS, first, get
-from megatron_moe_ext.rollouts.rollout import Rollout
-from megatron_moe_ext.rollouts.routes import has_route, max_id, written_layers
+from megatron_moe_ext.rollouts.routes import declared, has_route, max_id, written_layers
+from megatron_moe_ext.rollouts.sample import Sample
 
 _CELL_FAULTS = {
-    "missing": "have no route and would take the router's own top-k, first in {}. Stitch each turn "
-    "to the earlier ones, and send next_start() as its start offset.",
-    "repeated": "repeat an expert and would take the router's own top-k, first in {}. Zeros there "
-    "mean that the engine did not capture them: check its prefix cache and MoE kernel. If a whole "
-    "layer is zero, check that the model's shape does not take a dense layer for an MoE one.",
+    "missing": "have no route, first in {}. Stitch each turn to the earlier ones, and send "
+    "next_start() as its start offset.",
+    "repeated": "repeat an expert, first in {}. Zeros there mean that the engine did not capture "
+    "them: check its prefix cache and MoE kernel. If a whole layer is zero, check that the model's "
+    "shape does not take a dense layer for an MoE one.",
     "out_of_range": "hold an id beyond the model's experts, first in {}. If the engine ran EPLB, "
     "these are physical slots: read the file with its placement.",
 }
@@ -36,6 +36,7 @@ def read_request(path: PathLike) -> tuple[Any, Any]:
         raise MoeExtError(f"{error} Pass the JSON body sent to the engine.") from None
     body = first(get(saved, "body"), saved)
     prompt = get(body, "token_ids", "input_ids", "prompt_token_ids", "prompt")
+    prompt = first(get(get(body, "nvext"), "token_data"), prompt)
     if get(body, "messages") is None and get(body, "text") is None and prompt is None:
         raise MoeExtError(f"{path}: holds no request. Pass the JSON body sent to the engine.")
     if not isinstance(prompt, list) or any(isinstance(item, str) for item in prompt):
@@ -45,7 +46,9 @@ def read_request(path: PathLike) -> tuple[Any, Any]:
     if prompt and isinstance(copies, int) and 1 < copies <= 2**16:
         batch = prompt if isinstance(prompt[0], list) else [prompt]
         prompt = [one for one in batch for _ in range(copies)]
-    return prompt, first(get(body, *START_FIELDS), get(options, *START_FIELDS))
+    return prompt, first(
+        *(get(part, *START_FIELDS) for part in (body, options, get(body, "nvext")))
+    )
 
 
 def check_file(
@@ -53,11 +56,13 @@ def check_file(
 ) -> dict[str, Any]:
     """A summary of the file, ready for JSON. It is sound if `faults` is empty."""
     reader = Reader(shape, prompts, start)
-    rollouts = reader.read(path)
-    survey = _Survey(next(rollouts), shape)
-    for rollout in rollouts:
-        survey.add(rollout)
-    convention, columns, faults = _layer_axis(survey.written, survey.topk, shape)
+    survey = _Survey(shape)
+    for sample in reader.read(path):
+        survey.add(sample)
+    if survey.rollouts:
+        convention, columns, faults = _layer_axis(survey.written, survey.topk, shape)
+    else:
+        convention, columns, faults = "unknown", [], ["Every request was aborted. Send them again."]
     if survey.misfits:
         faults.append(
             f"{survey.misfits} rollouts differ from the first in layer rows or top-k, first "
@@ -79,7 +84,9 @@ def check_file(
     return {
         "format": ", ".join(sorted(reader.formats)),
         "rollouts": survey.rollouts,
+        "aborted": survey.aborted,
         "tokens": survey.tokens,
+        "declared": survey.declared,
         "layer_rows": len(survey.written),
         "topk": survey.topk,
         "max_id": survey.max_id,
@@ -93,33 +100,40 @@ def check_file(
 class _Survey:
     """Faulty cells by layer row, since which rows are dense may be known only at the end."""
 
-    def __init__(self, rollout: Rollout, shape: ModelShape | None) -> None:
-        _, layers, self.topk = rollout.routes.expert_ids.shape
+    def __init__(self, shape: ModelShape | None) -> None:
         self._shape = shape
-        self.rollouts = self.tokens = self.misfits = self.frozen = 0
+        self.rollouts = self.aborted = self.tokens = self.declared = self.misfits = self.frozen = 0
         self.max_id, self.first_misfit, self.first_frozen = -1, "", ""
-        self.written = np.zeros(layers, bool)
-        self.counts = {kind: np.zeros(layers, np.int64) for kind in _CELL_FAULTS}
         self.firsts: dict[str, dict[int, tuple[int, int, int, str]]] = {k: {} for k in _CELL_FAULTS}
-        self.add(rollout)
+        self._set_axes(0, 0)
 
-    def add(self, rollout: Rollout) -> None:
-        ids = rollout.routes.expert_ids
+    def _set_axes(self, layers: int, topk: int) -> None:
+        self.topk, self.written = topk, np.zeros(layers, bool)
+        self.counts = {kind: np.zeros(layers, np.int64) for kind in _CELL_FAULTS}
+
+    def add(self, rollout: Sample) -> None:
+        if (routes := rollout.routes) is None:
+            self.aborted += 1
+            return
+        ids = routes.expert_ids
+        if not self.rollouts:
+            self._set_axes(*ids.shape[1:])
         self.rollouts += 1
         self.tokens += len(ids)
         if ids.shape[1:] != (len(self.written), self.topk):
             self.misfits += 1
             self.first_misfit = self.first_misfit or rollout.name
             return
-        self.max_id = max(self.max_id, max_id(rollout.routes))
+        self.max_id = max(self.max_id, max_id(routes))
         self.written |= written_layers(ids)
         if span := frozen_span(ids, rollout.token_ids):
             self.frozen += 1
             where = f"{rollout.name} at tokens {span[0]} to {span[-1]}"
             self.first_frozen = self.first_frozen or where
-        missing = ids[:-1].min(axis=2) < 0
-        cells = {"missing": missing, "repeated": ~has_route(ids[:-1]) & ~missing}
-        if self._shape is not None and max_id(rollout.routes) >= self._shape.num_experts:
+        needed, empty = ~declared(routes)[:-1, None], ids[:-1].min(axis=2) < 0
+        self.declared += int((~needed).sum())
+        cells = {"missing": empty & needed, "repeated": ~has_route(ids[:-1]) & ~empty & needed}
+        if self._shape is not None and max_id(routes) >= self._shape.num_experts:
             cells["out_of_range"] = ids.max(axis=2) >= self._shape.num_experts
         for kind, faulty in cells.items():
             counts = faulty.sum(axis=0)

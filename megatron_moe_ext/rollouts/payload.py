@@ -94,20 +94,19 @@ def decode(payload: Any) -> np.ndarray:
             "routed_experts is null. Start the engine with --enable-return-routed-experts."
         )
     if is_raw(payload):
-        from_base64(payload)
+        from_text(payload)
         raise MoeExtError(
             "routed_experts is not the base64 of a .npy file that vLLM sends. If it is from "
             "SGLang, which sends no shape, call Routes.from_sglang."
         )
-    if isinstance(payload, Mapping):  # prime-rl's, which was always uint8 before it said so
-        dtype = payload.get("dtype", "uint8")
-        payload = _from_described(payload.get("data"), dtype, payload.get("shape"))
+    if isinstance(payload, Mapping):  # prime-rl's and Dynamo's
+        payload = _from_described(payload.get("data"), payload.get("dtype"), payload.get("shape"))
     elif is_nemo(payload):
         payload = _from_nemo(payload)
     elif isinstance(payload, bytes) and payload.startswith(npy.MAGIC_PREFIX):
         payload = _from_npy(payload)
     elif isinstance(payload, str | bytes):
-        payload = _from_npy(from_base64(payload))
+        payload = _from_npy(from_text(payload))
     return as_ids(untag(payload), "routed_experts")
 
 
@@ -171,8 +170,8 @@ def untag(value: Any) -> Any:
     return value
 
 
-def decode_raw(payload: Any, layers: int, topk: int) -> np.ndarray:
-    """`[rows, layers, topk]` from base64 of int32 bytes, or from the array decoded from it."""
+def decode_raw(payload: Any, layers: int, topk: int, dtype: object = None) -> np.ndarray:
+    """`[rows, layers, topk]` from base64 of `dtype` or int32, or from the array decoded from it."""
     check_size(0, layers, topk)
     if payload is None:
         raise MoeExtError(
@@ -180,13 +179,13 @@ def decode_raw(payload: Any, layers: int, topk: int) -> np.ndarray:
             "send return_routed_experts: true."
         )
     if is_raw(payload):
-        data = from_base64(payload)
-        if len(data) % 4:
+        data, kind = from_text(payload), _integer_type("int32" if dtype is None else dtype)
+        if len(data) % kind.itemsize:
             raise MoeExtError(
-                f"routed_experts has {len(data)} bytes, which is no whole number of int32 ids. "
+                f"routed_experts has {len(data)} bytes, which is no whole number of {kind} ids. "
                 "It was cut or changed: save the reply again."
             )
-        payload = np.frombuffer(data, "<i4")
+        payload = np.frombuffer(data, kind)
     elif isinstance(payload, list) and all(type(item) is int for item in payload):
         payload = np.array(payload) if payload else np.empty(0, np.int32)
     if getattr(payload, "ndim", None) == 1:
@@ -206,12 +205,12 @@ def decode_raw(payload: Any, layers: int, topk: int) -> np.ndarray:
     return ids
 
 
-def from_base64(text: str | bytes) -> bytes:
+def from_text(text: str | bytes, base: int = 64) -> bytes:
     try:
-        return base64.b64decode(text, validate=True)
+        return base64.b85decode(text) if base == 85 else base64.b64decode(text, validate=True)
     except ValueError as error:
         raise MoeExtError(
-            f"routed_experts is not valid base64 ({error}). Pass the engine's value unchanged."
+            f"routed_experts is not valid base{base} ({error}). Pass the engine's value unchanged."
         ) from None
 
 
@@ -233,13 +232,22 @@ def _from_described(text: object, dtype: object, shape: object) -> np.ndarray:
             'routed_experts is an object, but not prime-rl\'s {"data": base64, "shape": [rows, '
             'layers, topk], "dtype": name}. Pass the engine\'s value unchanged.'
         )
-    if not isinstance(dtype, str) or dtype not in _INTEGER_TYPES:
+    rows, layers, topk = (whole_number("an axis of routed_experts", size, 0) for size in shape)
+    # Before it named the type, prime-rl sent int32 in base85, and then uint8 in base64. The first
+    # has five characters for each id, and the second fewer.
+    if dtype is None and len(text) >= 5 * rows * layers * topk:
+        return _view(from_text(text, 85), _integer_type("int32"), (rows, layers, topk))
+    kind = _integer_type("uint8" if dtype is None else dtype)
+    return _view(from_text(text), kind, (rows, layers, topk))
+
+
+def _integer_type(name: object) -> np.dtype:
+    if not isinstance(name, str) or name not in _INTEGER_TYPES:
         raise MoeExtError(
-            f"routed_experts has the dtype {dtype!r:.40}, which is none of "
+            f"routed_experts has the dtype {name!r:.40}, which is none of "
             f"{', '.join(_INTEGER_TYPES)}. Pass the engine's value unchanged."
         )
-    rows, layers, topk = (whole_number("an axis of routed_experts", size, 0) for size in shape)
-    return _view(from_base64(text), np.dtype(dtype).newbyteorder("<"), (rows, layers, topk))
+    return np.dtype(name).newbyteorder("<")
 
 
 def _from_npy(data: bytes) -> np.ndarray:

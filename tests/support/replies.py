@@ -79,7 +79,7 @@ def rollout_of(ids, tokens=None, prompt_length=1, logprobs=None, reward=None):
 def content(rollout):
     """All that a rollout holds, as plain values."""
     logprobs = None if rollout.logprobs is None else rollout.logprobs.tolist()
-    ids = rollout.routes.expert_ids.tolist()
+    ids = rollout.routes and rollout.routes.expert_ids.tolist()
     return rollout.token_ids.tolist(), rollout.prompt_length, logprobs, ids, rollout.reward
 
 

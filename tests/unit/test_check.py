@@ -60,7 +60,9 @@ def test_a_clean_file():
         "file": str(CLEAN),
         "format": "rollout records",
         "rollouts": 23,
+        "aborted": 0,
         "tokens": tokens,
+        "declared": 0,
         "layer_rows": 4,
         "topk": 4,
         "max_id": 15,
@@ -136,6 +138,20 @@ def test_real_rollouts_have_no_frozen_rows(model):
     assert report(rollouts_file(model, "bf16"))["faults"] == []
 
 
+def test_rows_that_only_look_like_a_start_offset_are_missing(changed):
+    found = report(changed(setting(np.s_[:2], -1), only=[0]))
+    assert (found["missing"], found["declared"], len(found["faults"])) == (6, 0, 1)
+
+
+def test_aborted_requests_are_counted(tmp_path):
+    aborted = RECORDS[0] | {"token_ids": [], "logprobs": [], "routed_experts": None}
+    path = write_lines(tmp_path / "a.jsonl", [aborted, *RECORDS[1:]])
+    found = report(path, "--model", MODEL)
+    assert (found["rollouts"], found["aborted"], found["faults"]) == (2, 1, [])
+    assert "1 requests were aborted" in run(path).stdout
+    assert "Every request was aborted" in report(write_lines(path, [aborted]))["faults"][0]
+
+
 def test_sglangs_encoding_needs_the_model(changed):
     path = changed(lambda ids: ids, encode=sglang_payload)
     assert "--model" in report(path)["error"]
@@ -143,17 +159,17 @@ def test_sglangs_encoding_needs_the_model(changed):
 
 
 @pytest.mark.parametrize(
-    ("name", "rollouts", "missing"),
+    ("name", "rollouts", "start"),
     [
         ("chat", 1, 0),
         ("generate_n2", 2, 0),
-        ("generate_start", 1, 18),
-        ("completions_turn2", 1, 243),
+        ("generate_start", 1, 6),
+        ("completions_turn2", 1, 81),
     ],
 )
-def test_a_request_supplies_the_prompt_and_offset(name, rollouts, missing):
+def test_a_request_supplies_the_prompt_and_offset(name, rollouts, start):
     found = report(HTTP / f"{name}.response.json", "--request", HTTP / f"{name}.request.json")
-    assert (found["rollouts"], found["missing"]) == (rollouts, missing)
+    assert (found["rollouts"], found["declared"], found["faults"]) == (rollouts, start, [])
 
 
 @pytest.mark.parametrize("body", [[], {"prompt": [[1], [[2], 3]]}, {"token_ids": [[[1], 2]]}])
@@ -162,15 +178,15 @@ def test_a_bad_request(tmp_path, body):
     assert run(HTTP / "generate_n2.response.json", "--request", request).exit_code == 2
 
 
-def test_each_file_is_reported_and_the_worst_sets_the_status(tmp_path):
+def test_each_file_is_reported_and_the_worst_sets_the_status(tmp_path, changed):
     turns, cut = rollouts_file("qwen3moe_dense0", "multi_turn"), tmp_path / "cut.jsonl"
     cut.write_bytes(CLEAN.read_bytes()[:-9])
-    assert run(turns, CLEAN).exit_code == 1
+    assert run(changed(setting(2, -1)), CLEAN).exit_code == 1
     result = run(cut, turns, DATA / "rollouts_v1.safetensors", CLEAN, "--json")
     files = json.loads(result.stdout)["files"]
     assert result.exit_code == 2 and "cut.jsonl record 23 (line 23)" in result.stderr
     assert [f.get("format") for f in files[:3]] == [None, "rollout records", "saved rollouts"]
-    assert files[1]["missing"] == 3 * (69 + 70)
+    assert (files[1]["missing"], files[1]["declared"]) == (0, 69 + 70)
 
 
 SIZES = ["--model-layers", 4, "--experts", 16, "--topk", 4]

@@ -1,5 +1,6 @@
 """One rule for every path that a user gives."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -66,3 +67,11 @@ def test_the_tilde_is_the_home_folder_in_calls(home):
 @pytest.mark.parametrize("name", ["run-12:30/x", "a~/b", "./~", "./s3:/x", "5$/x"])
 def test_an_odd_local_name_keeps_its_meaning(name):
     assert local_path(local_path(name)).absolute() == Path.cwd() / name
+
+
+def test_a_path_beyond_the_basic_plane_in_a_json_config(home):
+    for name in ("c.json", "c.yaml"):
+        (home / name).write_text(json.dumps({"run_log_path": "run 😀"}))
+    assert resolve_config("~/c.json").run_log_path == Path("run 😀")
+    with pytest.raises(ext.MoeExtError, match=r"run_log_path: .* YAML does not join"):
+        resolve_config("~/c.yaml")

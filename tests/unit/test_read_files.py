@@ -272,6 +272,9 @@ def is_refused(call):
         assert len(str(error)) < 1000
         return True
     for rollout in rollouts:
+        if rollout.routes is None:
+            assert rollout.prompt_length == len(rollout.token_ids)
+            continue
         assert rollout.routes.expert_ids.shape[0] == len(rollout.token_ids) >= rollout.prompt_length
         assert -1 <= rollout.routes.expert_ids.min() <= rollout.routes.expert_ids.max() < 16
     return False

@@ -98,10 +98,10 @@ REMEDIES = [
 ]
 
 
-@pytest.mark.parametrize(("wrong", "remedy", "mended"), REMEDIES, ids=[r[1] for r in REMEDIES])
-def test_a_remedy_gives_the_right_rollout(wrong, remedy, mended):
+@pytest.mark.parametrize(("wrong", "remedy", "corrected"), REMEDIES, ids=[r[1] for r in REMEDIES])
+def test_a_remedy_gives_the_right_rollout(wrong, remedy, corrected):
     assert remedy in refusal(wrong)
-    assert content(*mended()) == WANTED
+    assert content(*corrected()) == WANTED
 
 
 def test_the_array_of_a_later_nemo_rl_string():
@@ -136,7 +136,7 @@ def test_each_way_to_give_the_offset(tmp_path):
         assert content(*parse_rollouts(record | {field: 12})) == LATE
     assert "start=" in message and content(*parse_rollouts(record, start=12)) == LATE
     path = write_lines(tmp_path / "late.jsonl", [record])
-    assert "--start" in message and report(path, "--start", 12)["missing"] == 12 * 3
+    assert "--start" in message and report(path, "--start", 12)["declared"] == 12
 
 
 def test_the_flags_that_an_unknown_family_asks_for(tmp_path):
@@ -158,17 +158,17 @@ def test_a_request_file_that_is_no_json_body(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "remedy", "mended"),
+    ("wrong", "remedy", "corrected"),
     [
         ("chat_stream", "stream: false", "chat"),
         ("completions_stream", "stream from /inference/v1/generate", "generate_stream"),
         ("completions_default_no_token_ids", "return_token_ids: true", "completions"),
     ],
 )
-def test_a_changed_request(wrong, remedy, mended):
+def test_a_changed_request(wrong, remedy, corrected):
     assert remedy in refusal(read_rollouts, vllm.response(wrong))
-    prompt = vllm.request(mended).get("token_ids")
-    [rollout] = read_rollouts(vllm.response(mended), prompt_token_ids=prompt)
+    prompt = vllm.request(corrected).get("token_ids")
+    [rollout] = read_rollouts(vllm.response(corrected), prompt_token_ids=prompt)
     assert rollout.routes.holes() == []
 
 

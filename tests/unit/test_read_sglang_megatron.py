@@ -86,7 +86,6 @@ def test_prefill_and_decode_servers_stitch():
     ("reply", "message"),
     [
         (native(routed_experts=None), "--enable-return-routed-experts and send return_routed_exp"),
-        (native(0, routed_experts="", finish_reason={"type": "abort"}), "aborted"),
         (native(routed_experts=sglang_payload(IDS[:1, 1:])), "counts all layers"),
         (native(routed_experts=sglang_payload(np.r_[IDS, IDS[:2]])), "EOS included"),
         (native(first_token=1), "not about the tokens in output_ids"),

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.rollouts.readers.read import parse_rollouts, read_rollouts
+from megatron_moe_ext.rollouts.store import save_rollouts
 from tests.support.data import DATA, DEMO, MODELS, rollouts_file
 from tests.support.replies import SHAPE, content, decoded, expected, records, write_events
 
@@ -231,11 +232,17 @@ def test_split_fields_that_do_not_fit():
         parse_rollouts(split_reply(IDS[:, 1:], [PROMPT, PROMPT[::-1]]))
 
 
-def test_split_fields_joined_by_the_user_draw_one_warning():
+def test_split_fields_joined_by_the_user_are_refused(tmp_path):
     joined = RECORD | {"routed_experts": np.roll(IDS, -1, axis=1)}
-    with pytest.warns(MoeExtWarning, match="MoE layers come first") as caught:
-        parse_rollouts([joined, joined], model=SHAPE)
-    assert len(caught) == 1
+    with pytest.raises(MoeExtError, match="reply 1: the MoE layers come first"):
+        parse_rollouts([RECORD, joined], model=SHAPE)
+    save_rollouts(tmp_path / "saved", parse_rollouts(joined))
+    with pytest.raises(MoeExtError, match="the MoE layers come first"):
+        list(read_rollouts(tmp_path / "saved", model=SHAPE))
+    [right] = parse_rollouts(
+        RECORD | {"routed_experts": joined["routed_experts"][:, :3]}, model=SHAPE
+    )
+    assert content(right) == expected(PROMPT, TOKENS, LOGPROBS, IDS[:, 1:])
 
 
 def test_physical_ids_with_redundant_slots():

@@ -11,15 +11,23 @@ from safetensors.numpy import load_file, save_file
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.rollouts import store
 from megatron_moe_ext.rollouts.readers.read import read_rollouts
+from megatron_moe_ext.rollouts.routes import declared
 from megatron_moe_ext.rollouts.store import load_rollouts, save_rollouts
 from tests.support.data import DATA, MODELS, rollouts_file
-from tests.support.replies import SHAPE, content, random_ids, rollout_of
+from tests.support.replies import SHAPE, content, random_ids, records, rollout_of
 
 VERSION_1 = DATA / "rollouts_v1.safetensors"
 GAP = [[-1, -1], [-1, -1]]
 IN_VERSION_1 = [
     ([7, 8, 9], 2, [-0.5], [[[0, 0], [255, 0]], [[0, 0], [1, 2]], GAP], 1.0),
     ([7, 6, 5, 4], 3, None, [GAP, GAP, [[0, 0], [3, 4]], GAP], None),
+]
+VERSION_2 = DATA / "rollouts_v2.safetensors"
+IN_VERSION_2 = [
+    ([7, 8, 9], 2, [-0.5], [[[0, 0], [255, 0]], GAP, GAP], 1.0),
+    ([3, 2], 2, [], None, 0.0),
+    IN_VERSION_1[1],
+    ([], 0, [], None, None),
 ]
 
 
@@ -32,13 +40,33 @@ def contents(rollouts):
     return [content(rollout) for rollout in rollouts]
 
 
-def test_version_1_stays_readable_and_is_what_we_write(path):
-    rollouts = load_rollouts(VERSION_1)
-    assert contents(rollouts) == IN_VERSION_1
+def excused(rollouts):
+    return [r.routes and np.flatnonzero(declared(r.routes)).tolist() for r in rollouts]
+
+
+@pytest.mark.parametrize("layers", [None, [0], []])
+def test_version_1_stays_readable_with_its_start_offsets(layers):
+    assert contents(load_rollouts(VERSION_1)) == IN_VERSION_1
+    assert excused(load_rollouts(VERSION_1, layers=layers)) == [[], [0, 1]]
+
+
+def test_version_1_declares_no_other_gap(path):
+    ids = np.ones((3, 5, 2, 1), int)
+    ids[0, :4], ids[1, 1], ids[2, 0, 0] = -1, -1, -1
+    save_rollouts(path, [rollout_of(one, prompt_length=2) for one in ids])
+    tensors = {name: value for name, value in load_file(path).items() if name != "declared"}
+    save_file(tensors, path, {"format": "megatron-moe-ext rollouts", "version": "1"})
+    assert excused(load_rollouts(path)) == [[0, 1], [], []]
+
+
+def test_version_2_stays_readable_and_is_what_we_write(path):
+    rollouts = load_rollouts(VERSION_2)
+    assert contents(rollouts) == IN_VERSION_2
+    assert excused(rollouts) == [[1], None, [0], None]
     save_rollouts(path, rollouts)
-    old, new = load_file(VERSION_1), load_file(path)
+    old, new = load_file(VERSION_2), load_file(path)
     assert old.keys() == new.keys() and old["experts"].dtype == new["experts"].dtype == np.uint8
-    assert np.array_equal(old["experts"], new["experts"])
+    assert all(np.array_equal(old[name], new[name]) for name in ("experts", "declared"))
 
 
 @pytest.mark.parametrize("kind", ["bf16", "multi_turn"])
@@ -47,6 +75,8 @@ def test_real_rollouts_come_back_exactly(path, kind):
     save_rollouts(path, read_rollouts(source))
     wanted = contents(read_rollouts(source))
     assert contents(load_rollouts(path)) == wanted
+    starts = [record.get("routed_experts_prompt_start", 0) for record in records(source)]
+    assert excused(load_rollouts(path)) == [list(range(start)) for start in starts]
     assert contents(read_rollouts(str(path), model=MODELS["qwen3moe_dense0"])) == wanted
     with pytest.raises(MoeExtError, match="Pass no prompt or start"):
         list(read_rollouts(path, start=3))
@@ -60,7 +90,7 @@ def test_bytes_per_id_with_gaps(path, experts, width):
     rollouts = [rollout_of(small, None, 399, [-0.1, -1e-60], 0), rollout_of(large, None, 401, [])]
     save_rollouts(path, rollouts)
     assert contents(load_rollouts(path)) == contents(rollouts)
-    assert width < path.stat().st_size / (2 * large.size) < width + 0.04
+    assert width < path.stat().st_size / (2 * large.size) < width + 0.05
 
 
 def test_a_rank_reads_only_its_samples_and_layers(path):
@@ -121,7 +151,8 @@ def test_what_cannot_be_saved(path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"version": "2"}, {}, "format version 2.*Upgrade"),
+        ({"version": "3"}, {}, "format version 3.*Upgrade"),
+        ({"version": "2"}, {"declared": np.zeros(6, bool)}, "index does not match"),
         ({"format": "pt"}, {}, "holds no rollouts"),
         ({}, {"index": np.array([[10**12, 1, 0, 9], [4, 3, 0, 9]])}, "exceed the limits"),
         ({}, {"token_ids": np.zeros(6, np.int32)}, "index does not match"),

@@ -3,7 +3,6 @@
 Shapes: P prompt tokens, G generated tokens, T = P + G; L layer rows, K experts per token.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import whole_number
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
+from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.models.shape import (
     STATE_SHAPE,
@@ -25,7 +24,7 @@ from megatron_moe_ext.rollouts.payload import (
     as_tokens,
     decode,
     decode_raw,
-    from_base64,
+    from_text,
     is_nemo,
     is_raw,
     stated_start,
@@ -34,11 +33,12 @@ from megatron_moe_ext.rollouts.payload import (
 )
 from megatron_moe_ext.rollouts.physical import to_logical
 from megatron_moe_ext.rollouts.readers.records import find_files, read_records
-from megatron_moe_ext.rollouts.readers.replies import Sample, first, samples
+from megatron_moe_ext.rollouts.readers.replies import Completion, completions, first, remedy_for
 from megatron_moe_ext.rollouts.readers.streams import whole_replies
 from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.rollouts.routes import Routes, written_layers
-from megatron_moe_ext.rollouts.store import is_store, read_store
+from megatron_moe_ext.rollouts.sample import Sample
+from megatron_moe_ext.rollouts.store import Read, is_store, read_store
 
 if TYPE_CHECKING:
     from megatron_moe_ext.placement.placement import Placement
@@ -56,8 +56,10 @@ def read_rollouts(
     prompt_token_ids: ArrayLike | None = None,
     start: int | None = None,
     placement: "Placement | None" = None,
-) -> Iterator[Rollout]:
+) -> Iterator[Read]:
     """Yield the rollouts of a file of engine replies, rollout records or saved rollouts.
+
+    A request that was aborted before its first token keeps its place, as a `Sample` without routes.
 
     Args:
         path: A file, a folder or a glob pattern.
@@ -79,7 +81,7 @@ def parse_rollouts(
     prompt_token_ids: ArrayLike | None = None,
     start: int | None = None,
     placement: "Placement | None" = None,
-) -> list[Rollout]:
+) -> list[Read]:
     """The rollouts of a reply in memory, of a list of replies, or of a stream's chunks.
 
     A reply is a decoded JSON body or the engine's own object. See `read_rollouts` for the rest.
@@ -105,7 +107,7 @@ class Reader:
         self._prompt = None if several else prompts
         self._prompts: Any = prompts if several else None
 
-    def read(self, path: PathLike) -> Iterator[Rollout]:
+    def read(self, path: PathLike) -> Iterator[Sample]:
         files = find_files(path)
         if len(files) > 1 and (self._prompt is not None or self._prompts is not None):
             raise MoeExtError(
@@ -120,7 +122,7 @@ class Reader:
             yield head
             yield from rollouts
 
-    def _read_file(self, path: PathLike) -> Iterator[Rollout]:
+    def _read_file(self, path: PathLike) -> Iterator[Sample]:
         if is_store(path):
             if any(given is not None for given in (self._start, self._prompt, self._prompts)):
                 raise MoeExtError(f"{path}: saved rollouts are whole. Pass no prompt or start.")
@@ -129,90 +131,93 @@ class Reader:
         else:
             yield from self.parse(read_records(path))
 
-    def parse(self, records: Iterable[tuple[str, object]]) -> Iterator[Rollout]:
+    def parse(self, records: Iterable[tuple[str, object]]) -> Iterator[Sample]:
         count = 0
         for name, reply in whole_replies(records):
             with naming(name):
-                found = samples(reply)
+                found = completions(reply)
                 if count and self._prompt is not None and found[0].prompt is None:
                     raise MoeExtError(
                         "one prompt was passed for several replies. Pass a list of prompts, one "
                         "for each rollout."
                     )
-            for number, sample in enumerate(found):
-                yield self._rollout(sample, count, name + f" choice {number}" * (len(found) > 1))
+            for number, item in enumerate(found):
+                choice = name + f" choice {number}" * (len(found) > 1)
+                yield self._sample(reply, item, count, choice)
                 count += 1
         if self._prompts is not None and count < len(self._prompts):
             raise MoeExtError(
                 f"{len(self._prompts)} prompts were passed for {count} rollouts. Pass one for each."
             )
 
-    def finish(
-        self, rollouts: Iterable[Rollout], placement: "Placement | None"
-    ) -> Iterator[Rollout]:
+    def finish(self, rollouts: Iterable[Sample], placement: "Placement | None") -> Iterator[Sample]:
         """Map physical slots to experts, then check the routes against the model."""
-        warned = False
-        for rollout in rollouts:
-            if placement is not None:
-                with naming(rollout.name):
-                    routes = to_logical(rollout.routes, placement, model=self.shape)
-                rollout = replace(rollout, routes=routes)
-            if self.shape is not None:
-                layer_columns(self.shape, rollout.routes, rollout.name)
-                ids = rollout.routes.expert_ids
-                if not warned and is_moe_first(self.shape, written_layers(ids)):
-                    warnings.warn(f"{rollout.name}: {MOE_FIRST}", MoeExtWarning, stacklevel=2)
-                    warned = True
-            yield rollout
+        for sample in rollouts:
+            if sample.routes is not None and placement is not None:
+                with naming(sample.name):
+                    routes = to_logical(sample.routes, placement, model=self.shape)
+                sample = replace(sample, routes=routes)
+            if sample.routes is not None and self.shape is not None:
+                layer_columns(self.shape, sample.routes, sample.name)
+                if is_moe_first(self.shape, written_layers(sample.routes.expert_ids)):
+                    raise MoeExtError(f"{sample.name}: {MOE_FIRST}")
+            yield sample
 
-    def _rollout(self, sample: Sample, number: int, name: str) -> Rollout:
-        split = sample.prompt_routes is not None
+    def _sample(self, reply: object, item: Completion, number: int, name: str) -> Sample:
+        split = item.prompt_routes is not None
+        self.formats.add(item.format + " with split fields" * split)
+        if item.aborted:
+            with naming(name):
+                prompt = self._prompt_of(item, number)
+            return Sample(prompt, len(prompt), np.empty(0), None, item.reward, name)
         with naming(name):
-            if sample.routes is None and not split:
-                raise MoeExtError(f"it has no routes. {sample.routes_remedy}")
-            if sample.tokens is None:
-                raise MoeExtError(f"it has no token ids. {sample.tokens_remedy}")
-            prompt = self._prompt_of(sample, number)
-            generated = as_tokens(untag(sample.tokens), "token_ids")
+            if item.routes is None and not split:
+                remedy = remedy_for(reply, item.routes_remedy)
+                raise MoeExtError(f"it has no routes. {remedy}")
+            if item.tokens is None:
+                raise MoeExtError(f"it has no token ids. {item.tokens_remedy}")
+            prompt = self._prompt_of(item, number)
+            generated = as_tokens(untag(item.tokens), "token_ids")
             tokens = np.concatenate([prompt, generated])
-            start = self._start_of(sample, len(prompt))
+            start = self._start_of(item, len(prompt))
             if split:
-                routes = self._split_routes(sample, len(prompt), len(generated), start)
+                routes = self._split_routes(item, len(prompt), len(generated), start)
             else:
-                ids = self._ids(sample, len(generated))
-                if sample.filled or is_nemo(sample.routes):
+                ids = self._ids(item)
+                if item.filled or is_nemo(item.routes):
                     ids = without_filler(ids, len(tokens))
                 # A start offset of P would seem to fix this row count, and misplace every row.
                 doubled = np.array_equal(generated[: len(prompt)], prompt) and len(prompt) > 1
                 if doubled and len(ids) == len(generated) - 1 and not start:
                     raise MoeExtError("token_ids repeats the prompt. Keep the generated ids only.")
                 routes = Routes.from_vllm(ids, num_tokens=len(tokens), start=start)
-            logprobs = untag(sample.logprobs)
-        self.formats.add(sample.format + " with split fields" * split)
-        return Rollout(tokens, len(prompt), logprobs, routes, sample.reward, name)
+            logprobs = untag(item.logprobs)
+        return Rollout(tokens, len(prompt), logprobs, routes, item.reward, name)
 
-    def _prompt_of(self, sample: Sample, number: int) -> np.ndarray:
+    def _prompt_of(self, item: Completion, number: int) -> np.ndarray:
         given = self._prompt
         if self._prompts is not None:
             if number >= len(self._prompts):
                 raise MoeExtError(f"only {number} prompts were passed. Pass one for each rollout.")
             given = self._prompts[number]
         given = None if given is None else as_tokens(given, "the prompt that was passed")
-        if sample.prompt is None:
+        if item.prompt is None:
+            if given is None and item.aborted:  # SGLang then leaves the prompt out
+                return np.empty(0, np.int64)
             if given is None:
                 raise MoeExtError(
-                    f"it lacks the prompt's tokens. {sample.prompt_remedy}Add the request's to the "
+                    f"it lacks the prompt's tokens. {item.prompt_remedy}Add the request's to the "
                     "reply as prompt_token_ids, or pass them: prompt_token_ids= in Python, "
                     "--request to moe-ext check."
                 )
             return given
-        prompt = as_tokens(untag(sample.prompt), "prompt_token_ids")
+        prompt = as_tokens(untag(item.prompt), "prompt_token_ids")
         if given is not None and not np.array_equal(given, prompt):
             raise MoeExtError("its prompt differs from the one passed. Pass this request's.")
         return prompt
 
-    def _start_of(self, sample: Sample, prompt_length: int) -> int:
-        stated = (stated_start(sample.routes), sample.start, self._start)
+    def _start_of(self, item: Completion, prompt_length: int) -> int:
+        stated = (stated_start(item.routes), item.start, self._start)
         given = [start for start in stated if start is not None]
         for start in given:
             if whole_number("the start offset", start, -1) > prompt_length:
@@ -226,27 +231,25 @@ class Reader:
             raise MoeExtError(f"its start offset is {given[0]}, not {other}. Pass no other.")
         return starts.pop() if starts else 0
 
-    def _ids(self, sample: Sample, generated: int) -> np.ndarray:
-        payload = sample.routes
-        if isinstance(payload, str | list) and not payload and not generated:
-            raise MoeExtError("the request was aborted before its first token. Drop the reply.")
+    def _ids(self, item: Completion) -> np.ndarray:
+        payload = item.routes
         flat = is_raw(payload) or getattr(payload, "ndim", None) == 1
-        if not flat or sample.format.startswith(("vLLM", "Megatron")):
+        if not (flat and item.flat):
             return decode(payload)
         if self.shape is None:
             if is_raw(payload):
-                from_base64(payload)  # no model would help with other text
+                from_text(payload)  # no model would help with other text
             raise MoeExtError(
                 "routed_experts is not vLLM's base64 of a .npy file. If it is SGLang's, which has "
                 "no shape, pass the model: model= in Python, --model on the command line. Or "
                 f"{STATE_SHAPE}"
             )
-        return decode_raw(payload, self.shape.num_layers, self.shape.topk)
+        return decode_raw(payload, self.shape.num_layers, self.shape.topk, item.dtype)
 
-    def _split_routes(self, sample: Sample, prompt: int, generated: int, start: int) -> Routes:
+    def _split_routes(self, item: Completion, prompt: int, generated: int, start: int) -> Routes:
         """Join vLLM 0.21's two fields, and keep only the MoE layers, which it puts first."""
-        head = decode(sample.prompt_routes)
-        tail = decode(first(sample.routes, head[:0]))
+        head = decode(item.prompt_routes)
+        tail = decode(first(item.routes, head[:0]))
         # With MTP, the last token may have a row too.
         fits = len(head) == prompt and len(tail) in (generated - 1, generated) and not start
         if not fits or head.shape[1:] != tail.shape[1:]:

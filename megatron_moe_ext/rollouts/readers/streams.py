@@ -19,6 +19,10 @@ _CHOICE_FIELDS = (
     "index", "delta", "finish_reason", "matched_stop", "prompt_token_ids", "routed_experts",
     "generation_token_ids",
 )  # fmt: skip
+_EXTENSION_FIELDS = (
+    "routed_experts", "routed_experts_dtype", "input_ids", "output_ids", "engine_data",
+    "prompt_token_ids", "completion_token_ids",
+)  # fmt: skip
 
 
 def whole_replies(records: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
@@ -106,9 +110,9 @@ class _Stream:
             else:
                 self._add_native(self._native.setdefault(index, {"meta_info": {}}), chunk)
         _update(self._reply, chunk, _REPLY_FIELDS)
-        if (extension := get(chunk, "sglext")) is not None:
-            fields = ("routed_experts", "input_ids", "output_ids")
-            _update(self._reply.setdefault("sglext", {}), extension, fields)
+        for name in ("sglext", "nvext"):
+            if (extension := get(chunk, name)) is not None:
+                _update(self._reply.setdefault(name, {}), extension, _EXTENSION_FIELDS)
 
     def _add_choice(self, choice: dict[str, Any], part: object) -> None:
         _update(choice, part, _CHOICE_FIELDS)
@@ -120,7 +124,9 @@ class _Stream:
     def _add_native(self, reply: dict[str, Any], chunk: object) -> None:
         meta = get(chunk, "meta_info")
         _update(reply, chunk, _REPLY_FIELDS)
-        _update(reply["meta_info"], meta, ["routed_experts"])
+        _update(
+            reply["meta_info"], meta, ["routed_experts", "routed_experts_dtype", "finish_reason"]
+        )
         fields = (reply, chunk, "output_ids"), (reply["meta_info"], meta, "output_token_logprobs")
         for target, source, key in fields:
             # A chunk repeats all that came before, unless the server streams increments.
