@@ -131,6 +131,7 @@ def _first_caught(job, skipped):
         try:
             engine.update_weights()
         except ext.MoeExtError as error:
+            engine._step = policy.moe.step_number  # or generate() would try again
             caught.setdefault("probe: " + str(error).split(" ", 4)[4].split(":")[0], step + 1)
     return caught
 
@@ -150,7 +151,6 @@ def faults(job, steps):
 def _one_round(url, model):
     policy = Policy(model, parallel={"ep": 2}, dtype="bf16", micro_batch_size=4)
     engine = VLLM(url, policy, timeout=500)
-    engine.update_weights()
     rollouts = engine.generate([{"prompt": text} for text in TEXTS], n=4, max_tokens=48)
     scores = {mode: policy.score(rollouts, mode) for mode in MODES}
     figures = {mode: policy.check(scores[mode]) for mode in MODES}

@@ -23,7 +23,6 @@ prompts = list(map(json.loads, Path(__file__).with_name("prompts.jsonl").read_te
 policy = Policy(model, parallel={"ep": 2}, lr=3e-4, micro_batch_size=16)
 engine = VLLM(url, policy)
 for step in range(policy.resume("checkpoints"), steps):
-    engine.update_weights()
     rollouts = engine.generate(prompts[step % 8 :: 8], reward, n=8, max_tokens=12, seed=step)
     old = policy.score(rollouts, "r3")
     mismatch = policy.check(old)

@@ -1,7 +1,5 @@
 """`moe-ext train`."""
 
-from pathlib import Path
-
 import click
 
 from megatron_moe_ext.cli.launching import run_jobs
@@ -20,9 +18,9 @@ class _Command(click.Command):
 
 
 @click.command("train", cls=_Command)
-@click.argument("config", type=click.Path(path_type=Path))
+@click.argument("config")
 @json_option
-def command(config: Path, as_json: bool) -> None:
+def command(config: str, as_json: bool) -> None:
     """Run GRPO on a live vLLM or SGLang, or on saved rollouts.
 
     CONFIG is a YAML file with the keys below.

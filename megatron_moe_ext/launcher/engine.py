@@ -10,21 +10,23 @@ import shutil
 import tempfile
 import time
 import urllib.parse
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import megatron_moe_ext as ext
 from megatron_moe_ext.checks import whole_number
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike, require_writable
 from megatron_moe_ext.launcher.policy import Policy
 from megatron_moe_ext.launcher.settings import EngineSettings
 from megatron_moe_ext.launcher.task import Reward, prompt_of, reward_of
+from megatron_moe_ext.launcher.tensors import fingerprint
 from megatron_moe_ext.launcher.world import on_first_rank
 from megatron_moe_ext.rollouts.readers.read import parse_rollouts
 from megatron_moe_ext.rollouts.rollout import Rollout
@@ -37,6 +39,7 @@ _HEADERS = {"Content-Type": "application/json"}
 _REQUESTS_AT_ONCE = 256
 _PROBE_TOKENS = 130  # A prefix cache holds whole blocks, of up to 128 tokens.
 _MOVED = 1e-4  # the median change in the trainer's log-probs that an engine in bf16 must show
+_SAME_MODEL = 0.7  # the least agreement on the probe that is put down to rounding or quantization
 
 
 @dataclasses.dataclass
@@ -55,7 +58,7 @@ class Engine(ABC):
         weights_path: A folder that the server can read too. The default is a temporary one.
     """
 
-    _name: str  # the server's for its model, from `_check_server`
+    _source: str  # what the server was started on, from `_check_server`
 
     def __init__(
         self,
@@ -69,7 +72,9 @@ class Engine(ABC):
         self._settings, self._policy = load_settings(EngineSettings, given), policy
         self._step: int | None = None  # the policy's at the last update
         self._deadline = 0.0
-        self._probe, self._answer = self._ask(self._connect)
+        self._probe, self._answer, known = self._ask(self._connect)
+        # Whether the server is known to hold this model. If not, a resume may yet show it.
+        self._is_ours = known or self._compare(self._answer)[1] >= _SAME_MODEL
         self._trainers_answer: np.ndarray | None = None
 
     def generate(
@@ -83,6 +88,8 @@ class Engine(ABC):
     ) -> list[Rollout]:
         """`n` rollouts of each prompt, with routes and log-probs, at the policy's temperature.
 
+        If the engine lacks the policy's present weights, it gets them first.
+
         Args:
             prompts: Records with `prompt_token_ids`, or with text under `prompt`.
             reward: Is called as `reward(record, token_ids, text)` with what was generated.
@@ -93,12 +100,7 @@ class Engine(ABC):
         entropy = [whole_number("seed", part, 0) for part in np.atleast_1d(seed).tolist()]
         seeds = np.random.SeedSequence(entropy).generate_state(len(inputs)).tolist()
         if self._step != self._policy.moe.step_number:
-            warnings.warn(
-                "The engine generates with stale weights: the weight update was skipped. Call "
-                "update_weights() before the first generate(), and after training.",
-                MoeExtWarning,
-                stacklevel=2,
-            )
+            self.update_weights()
 
         def sample(prompt: str | list[int], seed: int) -> Reply:
             return self._sample(prompt, n, max_tokens, self._policy.temperature, seed)
@@ -124,6 +126,9 @@ class Engine(ABC):
         One step's change hides in the rounding between engine and trainer. So the proof compares
         the engine with itself, on a fixed prompt that it has answered before.
         """
+        if not self._is_ours and (agreement := self._compare(self._answer)[1]) < _SAME_MODEL:
+            raise self._other_model(f"only {agreement:.0%} of its routes are the trainer's.")
+        self._is_ours = True
         folder = on_first_rank(self._new_folder)
         try:
             self._policy.export(folder / "model")
@@ -137,11 +142,15 @@ class Engine(ABC):
                 "old weights had computed. Send all requests straight to one server"
             )
         [answer] = reply.rollouts
-        whole = dataclasses.replace(answer, prompt_length=1, logprobs=None)
-        logprobs = self._policy.score([whole], "off").logprobs[: len(self._probe) - 1]
-        unchanged = np.array_equal(np.asarray(answer.logprobs), self._answer)
+        logprobs, agreement = self._compare(answer)
+        if agreement < _SAME_MODEL:
+            raise self._error(
+                f"computes another model after the weight update: only {agreement:.0%} of its "
+                "routes are the trainer's. Look in its log. vLLM on a CPU needs --worker-cls"
+            )
+        unchanged = np.array_equal(np.asarray(answer.logprobs), np.asarray(self._answer.logprobs))
         if self._trainers_answer is None or not unchanged:
-            self._answer, self._trainers_answer = answer.logprobs, logprobs
+            self._answer, self._trainers_answer = answer, logprobs
         elif (moved := np.median(np.abs(logprobs - self._trainers_answer))) > _MOVED:
             raise self._error(
                 "did not take the weight update: its log-probs are the same bit for bit, and the "
@@ -150,11 +159,22 @@ class Engine(ABC):
             )
         self._step = self._policy.moe.step_number
 
-    def _connect(self) -> tuple[list[int], np.ndarray | None]:
-        """The probe and its log-probs. Getting them checks the server, before it is changed."""
+    def _connect(self) -> tuple[list[int], Rollout, bool]:
+        """The probe, its answer, and whether the server was started on the policy's files."""
         length = min(_PROBE_TOKENS, self._check_server() - 4)
-        probe = np.random.default_rng(0).integers(128, size=length).tolist()
-        return probe, self._answer_to(probe).rollouts[0].logprobs
+        probe, known = np.random.default_rng(0).integers(128, size=length).tolist(), None
+        with suppress(MoeExtError, OSError):  # a name on a hub, or another machine's folder
+            known = fingerprint(Path(self._source)) == fingerprint(self._policy._setup.model)
+        if known is False:
+            raise self._other_model(f"it was started on {self._source}, which holds other files.")
+        return probe, self._answer_to(probe).rollouts[0], bool(known)
+
+    def _compare(self, answer: Rollout) -> tuple[np.ndarray, float]:
+        """The trainer's log-probs of the probe, and its agreement with the answer's routes."""
+        whole = dataclasses.replace(answer, prompt_length=1, logprobs=None)
+        scores = self._policy.score([whole], "off", observe=True)
+        agreement = ext.route_agreement(scores.own_routes or [], [answer.routes])
+        return scores.logprobs[: len(self._probe) - 1], agreement
 
     def _answer_to(self, probe: list[int]) -> Reply:
         return self._sample(probe, n=1, max_tokens=4, temperature=1.0, seed=0)
@@ -202,10 +222,13 @@ class Engine(ABC):
         try:
             return parse_rollouts(reply, model=self._policy.shape)
         except MoeExtError as error:
-            raise self._error(
-                f"serves {self._name}, which seems to be another model ({error}) Start it on the "
-                "model that you train"
-            ) from None
+            raise self._other_model(str(error)) from None
+
+    def _other_model(self, evidence: str) -> MoeExtError:
+        return self._error(
+            f"serves what seems to be another model: {evidence} Check the url, or start the "
+            f"server anew on {self._policy._setup.model}"
+        )
 
     def _credentials(self) -> dict[str, str]:
         return {}

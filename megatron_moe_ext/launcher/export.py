@@ -11,7 +11,6 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,11 +21,11 @@ from megatron.core.utils import unwrap_model
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike, require_writable
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
+from megatron_moe_ext.launcher.folders import whole_folder
 from megatron_moe_ext.launcher.names import Piece, list_pieces
 from megatron_moe_ext.launcher.tensors import DTYPES, INDEX, Stored
-from megatron_moe_ext.launcher.world import failing_together, from_every_rank, on_first_rank
+from megatron_moe_ext.launcher.world import failing_together, from_every_rank
 
 # The config, the tokenizer, and a model's own code.
 _COPIED = (
@@ -37,7 +36,7 @@ _COPIED = (
 _Part = tuple[tuple[slice, ...], torch.Tensor]  # an index into a tensor, and the values there
 
 
-def export_weights(chunks: Sequence[Any], checkpoint: Checkpoint, folder: PathLike) -> None:
+def export_weights(chunks: Sequence[Any], checkpoint: Checkpoint, folder: Path) -> None:
     """Write the chunks' weights to `folder`, which must be new or empty. Collective.
 
     `checkpoint` is the one that the chunks were built from, and its files must still be there:
@@ -47,10 +46,10 @@ def export_weights(chunks: Sequence[Any], checkpoint: Checkpoint, folder: PathLi
     with failing_together():
         pieces = list_pieces(chunks, checkpoint)
     tensors = _send_to_rank_0(pieces, checkpoint.tensors)
-    with failing_together():
+    with whole_folder(folder) as scratch:
         try:
             if dist.get_rank() == 0:
-                _write_folder(checkpoint, tensors, Path(folder))
+                _write_folder(checkpoint, tensors, scratch)
         finally:
             for _ in tensors:  # the other ranks send all, even if rank 0 has stopped writing
                 pass
@@ -58,29 +57,16 @@ def export_weights(chunks: Sequence[Any], checkpoint: Checkpoint, folder: PathLi
 
 def export_for_megatron(chunks: Sequence[Any], folder: Path) -> None:
     """The same as a Megatron distributed checkpoint, of which every rank writes its part."""
-    on_first_rank(lambda: _require_new(folder))
-    with failing_together():
-        require_writable(folder)
     state = {
         f"model{i}": unwrap_model(chunk).sharded_state_dict() for i, chunk in enumerate(chunks)
     }
-    try:
-        dist_checkpointing.save(state, str(folder))
-    except (CheckpointException, OSError) as error:
-        # Every rank gets a CheckpointException, but only the first one's has the cause.
-        reports = [str(error)] if isinstance(error, OSError) else from_every_rank(str(error))
-        causes = re.findall(r"\[Errno \d+\] ([\w ]+)", " ".join(reports))
-        cause = causes[0] if causes else reports[0].strip().splitlines()[-1]
-        raise MoeExtError(
-            f"Cannot write {folder} ({cause}). Free some space, empty that folder, and run again."
-        ) from None
-
-
-def _require_new(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise MoeExtError(
-            f"{folder} already exists, and is never overwritten. Choose a new folder."
-        )
+    with whole_folder(folder) as scratch:
+        try:
+            dist_checkpointing.save(state, str(scratch))
+        except CheckpointException as error:
+            # Every rank gets one, but only the first rank's has the cause.
+            causes = re.findall(r"\[Errno \d+\] [\w ]+", str(error))
+            raise OSError(causes[0] if causes else str(error).strip().splitlines()[-1]) from None
 
 
 def _send_to_rank_0(pieces: list[Piece], names: Iterable[str]) -> Iterator[list[_Part]]:
@@ -107,27 +93,18 @@ def _send_to_rank_0(pieces: list[Piece], names: Iterable[str]) -> Iterator[list[
 
 
 def _write_folder(checkpoint: Checkpoint, tensors: Iterator[list[_Part]], folder: Path) -> None:
-    source = checkpoint.folder
-    try:
-        with _atomic_folder(folder) as scratch:
+    def target(path: Path) -> Path:
+        path = folder / path.relative_to(checkpoint.folder)
+        path.parent.mkdir(exist_ok=True, parents=True)
+        return path
 
-            def target(path: Path) -> Path:
-                (path := scratch / path.relative_to(source)).parent.mkdir(
-                    exist_ok=True, parents=True
-                )
-                return path
-
-            for path, group in itertools.groupby(checkpoint.tensors.values(), lambda t: t.path):
-                with open(path, "rb") as old, open(target(path), "wb") as new:
-                    _write_file(old, new, list(group), tensors)
-            for path in {path for pattern in _COPIED for path in source.glob(pattern)}:
-                shutil.copyfile(path, target(path))
-    except OSError as error:
-        if error.filename and Path(error.filename).parent == source and not error.filename2:
-            remedy = f"Keep {error.filename} readable: an export copies from it."
-        else:
-            remedy = "Free some space or choose another folder."
-        raise MoeExtError(f"Cannot write {folder} ({error.strerror}). {remedy}") from None
+    for path, group in itertools.groupby(checkpoint.tensors.values(), lambda t: t.path):
+        if not os.access(path, os.R_OK):
+            raise MoeExtError(f"Keep {path} readable: an export copies from it.")
+        with open(path, "rb") as old, open(target(path), "wb") as new:
+            _write_file(old, new, list(group), tensors)
+    for path in {path for pattern in _COPIED for path in checkpoint.folder.glob(pattern)}:
+        shutil.copyfile(path, target(path))
 
 
 def _write_file(
@@ -145,21 +122,3 @@ def _write_file(
         else:
             old.seek(stored.start)
             new.write(old.read(stored.size))
-
-
-@contextmanager
-def _atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `folder` if the block succeeds."""
-    _require_new(folder)
-    folder = folder.resolve()
-    scratch = folder.with_name(f".{folder.name}.export.tmp")
-    shutil.rmtree(scratch, ignore_errors=True)  # left by a killed run
-    try:
-        scratch.mkdir(parents=True)
-        yield scratch
-        for path in filter(Path.is_file, scratch.rglob("*")):
-            with open(path, "rb") as written:
-                os.fsync(written.fileno())
-        scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

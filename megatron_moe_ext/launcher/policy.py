@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -21,8 +20,8 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.checks import number_array
 from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.files import PathLike
-from megatron_moe_ext.launcher import saving, world
+from megatron_moe_ext.files import PathLike, local_path
+from megatron_moe_ext.launcher import saving, verdict, world
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.grpo import clipped_loss
 from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, as_rollouts, check_rollouts
@@ -87,7 +86,7 @@ class Policy:
 
         if parallel_state.model_parallel_is_initialized():
             raise MoeExtError("This process has a model already. Call close() on its policy first.")
-        self._closed = False
+        self._closed, self._lr = False, lr
         self._checkpoint = Checkpoint(setup.model)
         setup.parallel.check(self._checkpoint, dist.get_world_size())
         ext.apply_patches(None if plugin is None else setup.plugin)
@@ -96,7 +95,6 @@ class Policy:
         self.optimizer: Any = None
         if lr is not None:
             self.model, self.optimizer = build_optimizer(self.model, lr)
-        self._warned: set[str] = set()
 
     @property
     def moe(self) -> "ext.MoeHandle":
@@ -160,34 +158,42 @@ class Policy:
         routes, whole = own if observe else None, mask is None and not temperatures
         return Scores(rollouts, mode, logprobs.cpu().numpy(), routes, report, whole)
 
-    def check(self, scores: Scores, *, max_k3: float = MAX_K3) -> dict[str, float]:
-        """The `mismatch_metrics` of `scores` against the engine's log-probs.
+    def check(
+        self, scores: Scores | Sequence[Scores], *, max_k3: float = MAX_K3
+    ) -> dict[str, float]:
+        """The `mismatch_metrics` of one or more `Scores` against the engine's log-probs.
 
-        Past `max_k3` it names the likely cause, in one warning, or in an error if the `plugin`
-        is `strict`.
+        Call it before `train`. A proved mismatch is an error. One past `max_k3` that older or
+        quantized weights could explain is a warning, unless the `plugin` is `strict`.
         """
-        _require_whole(scores, "check")
-        engine = [item.logprobs for item in scores.rollouts if item.logprobs is not None]
-        if len(engine) < len(scores.rollouts):
-            raise MoeExtError("Some rollouts have no logprobs. Ask the engine for them.")
-        verdict = ext.diagnose_logprobs(
-            np.split(scores.logprobs, np.cumsum([len(row) for row in engine])[:-1]),
-            engine,
-            agreement=scores.report.metrics()["moe/agreement"] if scores.mode == "r3" else None,
+        parts = scores if isinstance(scores, Sequence) else [scores]
+        rollouts, rows = [], []
+        for part in parts:
+            _require_whole(part, "check")
+            ends = np.cumsum([len(item.token_ids) - item.prompt_length for item in part.rollouts])
+            for item, row in zip(part.rollouts, np.split(part.logprobs, ends[:-1]), strict=True):
+                if item.logprobs is not None:
+                    rollouts.append(item)
+                    rows.append(row)
+        if not rollouts:
+            raise MoeExtError("The rollouts have no logprobs. Ask the engine for them.")
+        logprobs, mode = np.concatenate(rows), parts[0].mode
+        shares = [part.report.metrics().get("moe/agreement", math.nan) for part in parts]
+        findings = verdict.judge(
+            rollouts,
+            logprobs,
+            partial(self.score, mode=mode),
+            agreement=np.mean(shares) if mode == "r3" else None,
             temperature=self.temperature,
             max_k3=max_k3,
-        )
-        for found in verdict["findings"]:
-            message = (
-                f"Step {self.moe.step_number}: the engine's log-probs are not the trainer's. "
-                f"Likely cause: {found['cause']}. {found['evidence']} {found['remedy']}"
-            )
-            if self._setup.plugin.strict:
+        )["findings"]
+        for found in findings:
+            message = f"Step {self.moe.step_number}: {verdict.describe(found, rollouts)}"
+            if self._setup.plugin.strict or verdict.is_proved(found, rollouts):
                 raise MoeExtError(message)
-            if found["cause"] not in self._warned:
-                self._warned.add(found["cause"])
+            if dist.get_rank() == 0:
                 warnings.warn(message, MoeExtWarning, stacklevel=2)
-        return ext.mismatch_metrics(scores.logprobs, np.concatenate(engine))
+        return ext.mismatch_metrics(logprobs, np.hstack([np.asarray(x.logprobs) for x in rollouts]))
 
     def train(self, old: Scores, advantages: ArrayLike, *, clip: float = 0.2) -> dict[str, float]:
         """One optimizer step on the clipped objective, routed as `old` was. Returns its metrics.
@@ -234,20 +240,33 @@ class Policy:
 
         self._require_finite()
         if format == "huggingface":
-            export_weights(self.model, self._checkpoint, folder)
+            export_weights(self.model, self._checkpoint, local_path(folder))
         elif format == "megatron":
-            export_for_megatron(self.model, Path(folder))
+            export_for_megatron(self.model, local_path(folder))
         else:
             raise MoeExtError(f"format is {format!r:.40}. Pass 'huggingface' or 'megatron'.")
 
-    def save(self, folder: PathLike) -> None:
-        """Add a checkpoint for `resume` to `folder`. Once it is whole, the one before goes."""
-        self._require_finite()
-        saving.save(Path(folder), self._state())
+    def save(self, folder: PathLike, experiment: Mapping[str, object] | None = None) -> None:
+        """Add a checkpoint for `resume` to `folder`. Once it is whole, the one before goes.
 
-    def resume(self, folder: PathLike) -> int:
-        """Load the last checkpoint in `folder`, if any. Returns the number of the next step."""
-        saving.load(Path(folder), self._state())
+        `experiment` holds the loop's own settings that decide the result, as plain values.
+        """
+        self._require_finite()
+        saving.save(local_path(folder), self._state(experiment))
+
+    def resume(
+        self,
+        folder: PathLike,
+        experiment: Mapping[str, object] | None = None,
+        *,
+        until: float = math.inf,
+    ) -> int:
+        """Load the last checkpoint in `folder`, if any. Returns the number of the next step.
+
+        It refuses a checkpoint of another model, layout, temperature or `experiment`. The `lr`
+        may differ while steps are left before the step `until`.
+        """
+        saving.load(local_path(folder), self._state(experiment), until)
         return self.moe.step_number
 
     def close(self) -> None:
@@ -261,8 +280,10 @@ class Policy:
         dist.barrier()
         parallel_state.destroy_model_parallel()
 
-    def _state(self) -> saving.State:
-        return saving.State(self.model, self._require_optimizer(), self.moe, self._setup)
+    def _state(self, experiment: Mapping[str, object] | None) -> saving.State:
+        settings = {"temperature": self.temperature, "lr": self._lr, **(experiment or {})}
+        optimizer = self._require_optimizer()
+        return saving.State(self.model, optimizer, self.moe, self._setup, settings)
 
     def _require_finite(self) -> None:
         finite = [weight.isfinite().all() for chunk in self.model for weight in chunk.parameters()]

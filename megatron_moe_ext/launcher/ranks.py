@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.errors import MoeExtError, require_megatron
+from megatron_moe_ext.errors import MoeExtError, naming, require_megatron
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.settings import Job, TrainJob
@@ -55,29 +56,35 @@ def launch(jobs: Sequence[Job], on_event: Callable[[Event], None], *, cpu_ok: bo
 
 
 def _preflight(job: Job, ranks: int) -> None:
-    job.parallel.check(Checkpoint(job.model), ranks)
+    job.parallel.check(checkpoint := Checkpoint(job.model), ranks)
     if not isinstance(job, TrainJob):
         job.load_rollouts()
         return
     (job.load_rollouts if job.engine is None else job.load_task)()
     if job.checkpoint_path is not None:
         require_writable(job.checkpoint_path)
+    if job.export is not None:
+        with naming("export"):
+            _check_export(job, job.export, checkpoint)
+
+
+def _check_export(job: TrainJob, folder: Path, checkpoint: Checkpoint) -> None:
+    """It is written at the end, when a failure would cost the whole run."""
+    from megatron_moe_ext.launcher.folders import require_empty
+
     plugin = job.plugin
-    logs = [plugin.run_log_path, plugin.statistics_path, plugin.dump_path]
-    logs.append(None if plugin.placement is None else plugin.placement.path)
-    _require_own_folder("save", job.save, job.checkpoint_path)
-    _require_own_folder("export", job.export, job.checkpoint_path, job.save, *logs)
-
-
-def _require_own_folder(key: str, folder: Path | None, *others: Path | None) -> None:
-    """It is written at the end, and must still be empty then."""
-    if folder is None:
-        return
+    others = [job.checkpoint_path, plugin.run_log_path, plugin.statistics_path, plugin.dump_path]
+    others.append(plugin.placement.path if plugin.placement else None)
+    others.append(job.engine.weights_path if job.engine else None)
     if any(path and path.resolve().is_relative_to(folder.resolve()) for path in others):
-        raise MoeExtError(f"{key}: another output goes to {folder}. Give each its own folder.")
+        raise MoeExtError(f"another output goes to {folder}. Give each its own folder.")
     require_writable(folder)
-    if any(not path.name.endswith(".tmp") for path in folder.iterdir()):
-        raise MoeExtError(f"{key}: {folder} is not empty. Choose a new folder.")
+    require_empty(folder)
+    size = sum(tensor.size for tensor in checkpoint.tensors.values())
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise MoeExtError(
+            f"the weights need {size:,} bytes, and {folder} has room for {free:,}. Free some space."
+        )
 
 
 def _torchrun(

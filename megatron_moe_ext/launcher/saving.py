@@ -4,29 +4,29 @@ docs/launcher.md has the format.
 """
 
 import dataclasses
-import hashlib
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import read_document, write_document
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.files import read_document
+from megatron_moe_ext.launcher.folders import SCRATCH, whole_folder
 from megatron_moe_ext.launcher.settings import Setup
+from megatron_moe_ext.launcher.tensors import fingerprint
 from megatron_moe_ext.launcher.world import failing_together, on_first_rank
 
 if TYPE_CHECKING:
     from megatron_moe_ext import MoeHandle
 
-FORMAT_VERSION = 1
-_INDEX, _SCRATCH = "checkpoint.json", ".checkpoint.tmp"
+FORMAT_VERSION = 2
+_INDEX = "checkpoint.json"
+_ADJUSTABLE = ("lr", "reward_code")  # A run that stopped may need a change of these to go on.
 _START_ANEW = "To start a new run, choose another folder."
 
 
@@ -36,22 +36,13 @@ class State:
     optimizer: Any
     moe: "MoeHandle"
     setup: Setup
+    experiment: dict[str, Any]
 
     def layout(self) -> dict[str, Any]:
         """What decides which values a rank holds."""
         sizes = dataclasses.asdict(self.setup.parallel) | {"ranks": dist.get_world_size()}
         del sizes["packed"], sizes["recompute"]
         return sizes | {"dtype": self.setup.dtype}
-
-    def origin(self) -> str:
-        """A digest of the model that the run started from: its config, and the end of each file."""
-        config = json.dumps(read_document(self.setup.model / "config.json"), sort_keys=True)
-        digest = hashlib.sha256(config.encode())
-        for path in sorted(self.setup.model.glob("*.safetensors")):
-            with open(path, "rb") as file:
-                file.seek(max(path.stat().st_size - 2**16, 0))
-                digest.update(file.read())
-        return digest.hexdigest()
 
     def weights(self) -> dict[str, torch.Tensor]:
         return {
@@ -80,95 +71,84 @@ def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(m[1]), path) for m, path in matches if m and (path / _INDEX).exists())
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch wraps the OSError of a full disk
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise MoeExtError(
-            f"Cannot write a checkpoint to {folder} ({getattr(cause, 'strerror', None) or cause}). "
-            "Any earlier one is intact. Free some space, and run again to resume from it."
-        ) from None
-
-
 def save(folder: Path, state: State) -> None:
-    step, scratch, manager = state.moe.step_number, folder / _SCRATCH, state.moe.placement_manager
-
-    def prepare() -> None:
-        if (earlier := _checkpoints(folder)) and earlier[-1][0] >= step:
-            raise MoeExtError(
-                f"{earlier[-1][1]} is not older than this run's {step} steps, and is never "
-                f"overwritten. Save once for each step, or resume from it. {_START_ANEW}"
-            )
-        shutil.rmtree(scratch, ignore_errors=True)  # left by a killed run
-        with _writing(folder):
-            scratch.mkdir(parents=True)
-
-    def publish() -> None:
-        index = {"version": FORMAT_VERSION, "step": step, "layout": state.layout()}
-        index["origin"] = state.origin()
-        index["unplanned_counts"] = None if manager is None else manager.counts()
-        write_document(scratch / _INDEX, index)
-        earlier = _checkpoints(folder)
-        with _writing(folder):
-            _sync(scratch)
-            scratch.rename(folder / f"step-{step}")
-            _sync(folder)
-        for _, path in earlier:
-            shutil.rmtree(path, ignore_errors=True)
-
-    on_first_rank(prepare)
+    step, manager = state.moe.step_number, state.moe.placement_manager
+    earlier = on_first_rank(lambda: _checkpoints(folder))
+    if earlier and earlier[-1][0] >= step:
+        raise MoeExtError(
+            f"{earlier[-1][1]} is not older than this run's {step} steps, and is never "
+            f"overwritten. Save once for each step, or resume from it. {_START_ANEW}"
+        )
     content = {"weights": state.weights(), "main_weights": state.main_weights()}
     content["adams"] = [adam.state_dict() for adam in state.adams()]
-    try:
-        path = scratch / f"rank{dist.get_rank()}.pt"
-        with failing_together(), _writing(folder), open(path, "wb") as file:
+    with whole_folder(folder / f"step-{step}") as scratch:
+        with open(scratch / f"rank{dist.get_rank()}.pt", "wb") as file:
             torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        on_first_rank(publish)
-    finally:
         if dist.get_rank() == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
+            index = {
+                "version": FORMAT_VERSION,
+                "step": step,
+                "layout": state.layout(),
+                "origin": fingerprint(state.setup.model),
+                "experiment": state.experiment,
+                "unplanned_counts": None if manager is None else manager.counts().tolist(),
+            }
+            (scratch / _INDEX).write_text(json.dumps(index, default=str))
+    if dist.get_rank() == 0:
+        for path in [*(path for _, path in earlier), *folder.glob(f"step-*{SCRATCH}")]:
+            shutil.rmtree(path, ignore_errors=True)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def load(folder: Path, state: State) -> None:
+def load(folder: Path, state: State, until: float) -> None:
     if not (found := on_first_rank(lambda: _checkpoints(folder))):
         return
     step, path = found[-1]
+    if step > until:
+        raise MoeExtError(f"{path} is past the end of this run. Raise steps. {_START_ANEW}")
     with failing_together():
         index = read_document(path / _INDEX)
-        if index.get("version") != FORMAT_VERSION:
-            raise MoeExtError(
-                f"{path} has format version {index.get('version')!r}, and this release reads "
-                f"{FORMAT_VERSION}. Upgrade megatron-moe-ext."
-            )
         try:
+            _require_same_run(path, index, state, finished=step == until)
             _restore(path, index, state)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise MoeExtError(f"{path} is damaged ({error!r}). {_START_ANEW}") from None
     state.moe.step_number = step
 
 
+def _require_same_run(path: Path, index: dict[str, Any], state: State, finished: bool) -> None:
+    if (version := index["version"]) not in range(1, FORMAT_VERSION + 1):
+        raise MoeExtError(
+            f"{path} has format version {version!r}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade megatron-moe-ext."
+        )
+    if changes := _changes(index["layout"], state.layout()):
+        raise MoeExtError(
+            f"{path} was saved with {changes}. Resume with the same. To change it, export the "
+            "weights and start from those."
+        )
+    origin = fingerprint(state.setup.model, every_tensor=version > 1)
+    if index.get("origin", origin) != origin:
+        raise MoeExtError(f"{path} holds another model. Resume with that model. {_START_ANEW}")
+    now = json.loads(json.dumps(state.experiment, default=str))
+    fixed = {key: value for key, value in now.items() if finished or key not in _ADJUSTABLE}
+    if version == 1:
+        text = f"{path} has format version 1, which cannot show that it is of this experiment."
+        warnings.warn(text, MoeExtWarning, stacklevel=2)
+    elif changes := _changes(index["experiment"], fixed):
+        raise MoeExtError(
+            f"{path} is of another experiment. It was saved with {changes}. Resume with the same "
+            f"settings and data. {_START_ANEW}"
+        )
+
+
+def _changes(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    keys = [key for key in now if saved.get(key) != now[key]]
+    return "; ".join(f"{key}={saved.get(key)}, and this run has {now[key]}" for key in keys)
+
+
 def _restore(path: Path, index: dict[str, Any], state: State) -> None:
-    for key, value in state.layout().items():
-        if index["layout"][key] != value:
-            raise MoeExtError(
-                f"{path} was saved with {key}={index['layout'][key]}, and this run has {value}. "
-                "Resume with the same. To change it, export the weights and start from those."
-            )
     saved, weights = read_document(path / f"rank{dist.get_rank()}.pt"), state.weights()
-    origin = state.origin()
-    if _shapes(saved["weights"]) != _shapes(weights) or index.get("origin", origin) != origin:
+    if _shapes(saved["weights"]) != _shapes(weights):
         raise MoeExtError(f"{path} holds another model. Resume with that model. {_START_ANEW}")
     for name, weight in weights.items():
         weight.copy_(saved["weights"][name])

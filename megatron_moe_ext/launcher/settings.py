@@ -6,7 +6,6 @@ import os
 import re
 import urllib.parse
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -15,11 +14,12 @@ from pydantic.dataclasses import dataclass
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.files import PathLike, local_path
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.task import Reward, import_reward, read_prompts
 from megatron_moe_ext.rollouts.readers.read import read_rollouts
 from megatron_moe_ext.rollouts.rollout import Rollout
-from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, Size, load_settings
+from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, LocalPath, Size, load_settings
 
 _Positive = Annotated[float, pydantic.Field(gt=0)]
 _Seconds = Annotated[_Positive, pydantic.Field(le=10**9)]
@@ -86,7 +86,7 @@ class Parallel:
 class Setup:
     """What a `Policy` is made from."""
 
-    model: Path
+    model: LocalPath
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
     dtype: Literal["fp32", "bf16"] = "fp32"
     temperature: Annotated[float, pydantic.Field(ge=0.01, le=100)] = 1.0  # divides the logits
@@ -120,7 +120,7 @@ def check_rollouts(rollouts: Sequence[Rollout], checkpoint: Checkpoint) -> None:
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
 class Job(Setup):
     rollouts: Annotated[
-        list[Path],
+        list[LocalPath],
         pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = dataclasses.field(default_factory=list)
     max_k3: _Positive = MAX_K3  # for the verdict on the engine's log-probs
@@ -146,7 +146,7 @@ class EngineSettings:
     url: str
     kind: Literal["vllm", "sglang"] = "vllm"
     timeout: _Seconds = 300
-    weights_path: Path | None = None
+    weights_path: LocalPath | None = None
 
     @pydantic.field_validator("url")
     @classmethod
@@ -164,13 +164,12 @@ class TrainJob(Job):
     batch_size: Size | None = None
     lr: _Positive = 1e-6
     clip: _Positive = 0.2
-    save: Path | None = None
-    export: Path | None = None
-    checkpoint_path: Path | None = None
+    export: LocalPath | None = None
+    checkpoint_path: LocalPath | None = None
     checkpoint_interval: Size = 10
     # In place of `rollouts`:
     engine: EngineSettings | None = None
-    prompts: Path | None = None
+    prompts: LocalPath | None = None
     reward: str | None = None
     prompts_per_step: Annotated[Size, pydantic.Field(le=2**16)] = 8
     samples_per_prompt: Annotated[int, pydantic.Field(ge=2, le=2**10)] = 8
@@ -205,18 +204,15 @@ class TrainJob(Job):
             raise MoeExtError(f'{rollout.name} has no reward. Add a "reward" to every record.')
 
 
-def read_train_job(path: Path) -> TrainJob:
+def read_train_job(path: PathLike) -> TrainJob:
     """Inputs are relative to the config file, and outputs to the working directory."""
-    job = load_settings(TrainJob, path)
-
-    def beside(name: Path) -> Path:
-        return path.parent / name.expanduser()
-
+    job, folder = load_settings(TrainJob, path), local_path(path).parent
     source, _, function = (job.reward or "").rpartition(":")
+    in_file = source.endswith(".py")
     return dataclasses.replace(
         job,
-        model=beside(job.model),
-        rollouts=list(map(beside, job.rollouts)),
-        prompts=None if job.prompts is None else beside(job.prompts),
-        reward=f"{beside(Path(source))}:{function}" if source.endswith(".py") else job.reward,
+        model=folder / job.model,
+        rollouts=[folder / name for name in job.rollouts],
+        prompts=None if job.prompts is None else folder / job.prompts,
+        reward=f"{folder / local_path(source)}:{function}" if in_file else job.reward,
     )

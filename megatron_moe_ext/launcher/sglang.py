@@ -27,8 +27,8 @@ class SGLang(Engine):
         remedy = f"Give the address of an SGLang server. {_SAME_KEY}"
         info = self._request("GET", "/server_info", remedy=remedy)
         try:
-            self._name, longest = info["served_model_name"], int(info["max_req_input_len"])
-            routed = info["enable_return_routed_experts"]
+            self._source = info["served_model_name"]  # its --model-path, unless it was renamed
+            longest, routed = int(info["max_req_input_len"]), info["enable_return_routed_experts"]
         except (LookupError, TypeError):
             raise self._error(f"does not describe itself as SGLang does. {remedy}") from None
         if not routed:

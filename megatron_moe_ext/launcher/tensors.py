@@ -1,5 +1,6 @@
 """Where a Hugging Face folder keeps each tensor."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +46,20 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
             shape = tuple(entry["shape"])
             tensors[name] = Stored(path, data + start, end - start, entry["dtype"], shape)
     return tensors
+
+
+def fingerprint(folder: Path, *, every_tensor: bool = True) -> str:
+    """Tells models apart quickly, by the config, each file's end and each tensor's start."""
+    digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
+    files = sorted(folder.glob("*.safetensors"))
+    spans = [(path, max(path.stat().st_size - 2**16, 0), 2**16) for path in files]
+    if every_tensor:
+        spans += [(x.path, x.start, min(x.size, 2**12)) for x in list_tensors(folder).values()]
+    for path, start, size in spans:
+        with open(path, "rb") as file:
+            file.seek(start)
+            digest.update(file.read(size))
+    return digest.hexdigest()
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,6 +1,11 @@
 """`moe-ext train`: GRPO on a live engine or on saved rollouts, with the public API alone."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -8,32 +13,23 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.launcher import VLLM, Policy, SGLang, advantages
 from megatron_moe_ext.launcher.settings import TrainJob
 
-Logs = Iterator[dict[str, float]]
+Emit = Callable[..., None]
+Log = dict[str, float]
 
 
-def run(job: TrainJob, emit: Callable[..., None]) -> None:
+def run(job: TrainJob, emit: Emit) -> None:
     policy = Policy(**job.policy_arguments(), lr=job.lr)
-    for log in (_on_saved_rollouts if job.engine is None else _on_live_engine)(job, policy, emit):
-        done = policy.moe.step_number - job.plugin.first_step
-        emit("step", step=done - 1, **log)
-        emit("progress", text="Training", done=done, total=job.steps)
-        if job.checkpoint_path and (done % job.checkpoint_interval == 0 or done == job.steps):
-            policy.save(job.checkpoint_path)
-    if job.export is not None:
-        policy.export(job.export)
-    if job.save is not None:
-        policy.export(job.save, format="megatron")
+    (_on_saved_rollouts if job.engine is None else _on_live_engine)(job, policy, emit)
     policy.close()
 
 
-def _on_live_engine(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> Logs:
+def _on_live_engine(job: TrainJob, policy: Policy, emit: Emit) -> None:
     assert job.engine is not None
     prompts, reward = job.load_task()
-    settings = dict(vars(job.engine))
+    settings, size = dict(vars(job.engine)), job.prompts_per_step
     engine = {"vllm": VLLM, "sglang": SGLang}[settings.pop("kind")](policy=policy, **settings)
-    steps, size = _steps_left(job, policy, emit), job.prompts_per_step
-    engine.update_weights()
-    for step in steps:
+
+    def take_step(step: int) -> Log:
         batch = [prompts[i % len(prompts)] for i in range(step * size, (step + 1) * size)]
         rollouts = engine.generate(
             batch,
@@ -49,27 +45,62 @@ def _on_live_engine(job: TrainJob, policy: Policy, emit: Callable[..., None]) ->
         log["reward"] = float(np.mean([item.reward or 0 for item in rollouts]))
         engines_routes = [item.routes for item in rollouts]
         log["engine_agreement"] = ext.route_agreement(old.own_routes or [], engines_routes)
-        yield log
-        engine.update_weights()
+        return log
+
+    keys = ["prompts_per_step", "samples_per_prompt", "max_tokens", "seed"]
+    experiment = {key: getattr(job, key) for key in keys}
+    experiment["prompts"] = _digest([json.dumps(prompts, sort_keys=True, default=str).encode()])
+    experiment["reward"] = Path(str(job.reward)).name
+    with suppress(TypeError, OSError):  # a compiled function has no source
+        experiment["reward_code"] = _digest([Path(inspect.getfile(reward)).read_bytes()])
+    _train(job, policy, emit, take_step, experiment)
+    engine.update_weights()  # after the export, which a failing server must not cost
 
 
-def _on_saved_rollouts(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> Logs:
+def _on_saved_rollouts(job: TrainJob, policy: Policy, emit: Emit) -> None:
     rollouts = job.load_rollouts()
     size, advantage = job.batch_size or len(rollouts), advantages(rollouts)
     parts = [slice(start, start + size) for start in range(0, len(rollouts), size)][: job.steps]
     # The old policy is the model as it was loaded, so this comes before any resume.
     emit("progress", text="Scoring the old policy", done=0, total=job.steps)
     old = [policy.score(rollouts[part], job.mode) for part in parts]
-    for step in _steps_left(job, policy, emit):
+    if any(item.logprobs is not None for scores in old for item in scores.rollouts):
+        policy.check(old, max_k3=job.max_k3)
+
+    def take_step(step: int) -> Log:
         turn = step % len(parts)
-        yield policy.train(old[turn], advantage[parts[turn]], clip=job.clip)
+        return policy.train(old[turn], advantage[parts[turn]], clip=job.clip)
+
+    content = (
+        np.asarray(values, np.float64).tobytes()
+        for item in rollouts
+        for values in (item.token_ids, item.prompt_length, item.reward, item.routes.expert_ids)
+    )
+    _train(job, policy, emit, take_step, {"rollouts": _digest(content), "batch_size": size})
 
 
-def _steps_left(job: TrainJob, policy: Policy, emit: Callable[..., None]) -> range:
+def _train(
+    job: TrainJob,
+    policy: Policy,
+    emit: Emit,
+    take_step: Callable[[int], Log],
+    experiment: dict[str, object],
+) -> None:
     """A step's number decides its data and its seed, so a resumed run needs nothing else."""
-    done = policy.resume(job.checkpoint_path) - job.plugin.first_step if job.checkpoint_path else 0
-    if done > job.steps:
-        raise ext.MoeExtError(f"{job.checkpoint_path} is {done} steps in already. Raise steps.")
-    if done:
-        emit("note", text=f"Resuming from {job.checkpoint_path}, after {done} steps.")
-    return range(done, job.steps)
+    experiment, done = {"mode": job.mode, "clip": job.clip, **experiment}, 0
+    if folder := job.checkpoint_path:
+        first = job.plugin.first_step
+        if done := policy.resume(folder, experiment, until=first + job.steps) - first:
+            emit("note", text=f"Resuming from {folder}, after {done} steps.")
+    for step in range(done, job.steps):
+        emit("step", step=step, **take_step(step))
+        emit("progress", text="Training", done=step + 1, total=job.steps)
+        if folder and ((step + 1) % job.checkpoint_interval == 0 or step + 1 == job.steps):
+            policy.save(folder, experiment)
+    if job.export is not None:
+        policy.export(job.export)
+
+
+def _digest(pieces: Iterable[bytes]) -> str:
+    """Inputs are known by their content, so that they may move."""
+    return hashlib.sha256(b"".join(hashlib.sha256(x).digest() for x in pieces)).hexdigest()[:16]

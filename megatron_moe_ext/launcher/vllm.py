@@ -16,6 +16,7 @@ class VLLM(Engine):
         try:
             card = self._request("GET", "/v1/models", remedy=remedy)["data"][0]
             self._name, longest = card["id"], int(card["max_model_len"])
+            self._source = card.get("root") or self._name
         except (LookupError, TypeError):
             raise self._error(f"lists no model as vLLM does. {remedy}") from None
         self._reset_cache()

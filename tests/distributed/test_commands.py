@@ -154,7 +154,7 @@ def refusal(*arguments):
         ("parallel: {vpp: 2}", "need pp above 1"),
         ("parallel: {tp: 2, ranks: 3}", "does not divide the 3 ranks"),
         ("plugin: {statistics_steps: 5-x}", "is not a range"),
-        (f"save: {data.DATA / 'README.md'}", "README.md"),
+        (f"export: {data.DATA / 'README.md'}", "README.md"),
         ("model: again", "model"),
         ("steps: [", "train.yaml"),
     ],
@@ -210,6 +210,26 @@ def test_configs_as_people_save_them(tmp_path):
     assert (read[0].lr, read[0].mode, read[0].parallel.ep) == (1e-6, "off", 2)
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    keys = ["model", "prompts", "export", "checkpoint_path"]
+    config = {key: f"~/{key}" for key in keys} | {"reward": "~/task.py:reward"}
+    config["engine"] = {"url": "http://127.0.0.1:1", "weights_path": "~/weights"}
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "live.json").write_text(json.dumps(config))
+    job = read_train_job("~/configs/live.json")
+    assert [getattr(job, key) for key in keys] == [tmp_path / key for key in keys]
+    assert job.reward == f"{tmp_path}/task.py:reward"
+    assert job.engine.weights_path == tmp_path / "weights"
+
+
+def test_an_export_that_cannot_fit_is_refused_at_the_start(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    (tmp_path / "train.yaml").write_text(CONFIG + f"export: {tmp_path / 'out'}")
+    assert "has room for 1,000" in refusal("train", tmp_path / "train.yaml")
+
+
 def test_the_released_train_config(tmp_path):
     def read(**settings):
         settings |= dict(model=str(MODEL), rollouts=str(ROLLOUTS))
@@ -219,7 +239,7 @@ def test_the_released_train_config(tmp_path):
     parallel = dict(tp=1, pp=1, vpp=1, cp=1, ep=1, etp=1, ranks=None, first_stage_layers=None)
     parallel |= dict(packed=False, recompute="none")
     defaults = dict(mode="r3", steps=1, batch_size=None, micro_batch_size=2, lr=1e-6, clip=0.2)
-    defaults |= dict(dtype="fp32", save=None, timeout=600, plugin={}, parallel=parallel)
+    defaults |= dict(dtype="fp32", timeout=600, plugin={}, parallel=parallel)
     assert read(**defaults) == read()
     read(mode="r2", dtype="bf16", parallel={"recompute": "selective"})
     read(mode="off", parallel={"recompute": "full"})

@@ -178,7 +178,7 @@ def test_a_failed_export_is_one_error_on_every_rank_and_leaves_nothing(saved, tm
 
     first, second = ranks.run(2, fail_then_succeed)
     assert first == second
-    assert "(File too large). Free some space" in first[0]
+    assert "File too large). Free some space" in first[0]
     assert f"Keep {weights} readable" in first[1] and "never overwritten" in first[2]
     assert [path.name for path in out.iterdir()] == ["step"] and _files(out / "step") == expected
 

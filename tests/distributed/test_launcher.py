@@ -85,15 +85,15 @@ def test_the_three_modes():
 
 @pytest.mark.slow
 def test_trained_weights_load_in_another_layout(tmp_path):
-    job = jobs.train_job(parallel={"ep": 2}, lr=1e-4, save=tmp_path)
+    job = jobs.train_job(parallel={"ep": 2}, lr=1e-4, export=tmp_path / "hf")
     jobs.run(job)
+    ranks.run(2, lambda: Policy(job.export, parallel={"ep": 2}).export(tmp_path / "mg", "megatron"))
 
     def largest_change():
         policy = Policy(job.model)
-        policy.export(tmp_path / "without an optimizer", "megatron")
         [model] = policy.model
         before = [parameter.clone() for parameter in model.parameters()]
-        state = dist_checkpointing.load({"model0": model.sharded_state_dict()}, str(tmp_path))
+        state = dist_checkpointing.load({"model0": model.sharded_state_dict()}, f"{tmp_path}/mg")
         model.load_state_dict(state["model0"])
         return [(a - b).abs().max().item() for a, b in zip(model.parameters(), before, strict=True)]
 

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import math
+import shutil
 import socket
 import warnings
 
@@ -13,6 +14,7 @@ from tests.support import commands, data, jobs, ranks, server
 # isort: split
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 import megatron_moe_ext as ext
@@ -20,6 +22,7 @@ from megatron_moe_ext.cli import main
 from megatron_moe_ext.launcher import VLLM, Policy, advantages
 from megatron_moe_ext.launcher.settings import EngineSettings, read_train_job
 from megatron_moe_ext.launcher.task import read_prompts
+from tests.distributed.test_launcher import changed_model
 
 MODEL, EXAMPLE = data.MODELS["qwen3moe_dense0"], data.ROOT / "examples" / "live"
 PROMPTS = list(map(json.loads, (EXAMPLE / "prompts.jsonl").read_text().splitlines()[:2]))
@@ -144,7 +147,7 @@ def test_each_fault_gives_every_rank_the_same_error(url):
         f"{url}/busy": "requests are running",
         f"{url}/no-reset": "did not reset its prefix cache: it served 128 tokens",
         f"{url}/no-reload": "did not take the weight update",
-        f"{url}/spoilt-reload": "Likely cause: weights",
+        f"{url}/spoilt-reload": "computes another model after the weight update",
     }
     rewards = {
         "raised ZeroDivisionError": lambda *_: 1 / 0,
@@ -154,7 +157,7 @@ def test_each_fault_gives_every_rank_the_same_error(url):
     }
 
     def errors():
-        policy = Policy(MODEL, parallel={"ep": 2}, lr=1e-5, plugin={"strict": True})
+        policy = Policy(MODEL, parallel={"ep": 2}, lr=1e-5)
 
         def run(address):
             engine = VLLM(address, policy, timeout=0.5 if "slow" in address else 120)
@@ -167,14 +170,46 @@ def test_each_fault_gives_every_rank_the_same_error(url):
         engine.update_weights()
         found += [error_of(one_step, policy, engine, reward) for reward in rewards.values()]
         assert one_step(policy, engine) < 1e-4  # none of that has done any harm
-        with pytest.warns(ext.MoeExtWarning, match="the weight update was skipped"):
-            engine.generate(PROMPTS, max_tokens=1)
+        assert one_step(policy, engine) < 1e-4  # generate() makes up for a skipped update
         return found
 
     first, second = ranks.run(2, errors)
     assert first == second
     for message, part in zip(first, [*expected.values(), *rewards], strict=True):
         assert part in message
+
+
+def test_a_server_of_another_model_keeps_its_weights(tmp_path):
+    def draw_anew(weights):
+        torch.manual_seed(0)
+        weights.update({name: x[torch.randperm(len(x))] for name, x in weights.items()})
+
+    def tune(weights):
+        weights["model.layers.1.mlp.gate.weight"] *= 1.01
+
+    def round_to_8_bits(weights):
+        for name, x in weights.items():
+            step = x.abs().amax(-1, keepdim=True) / 127
+            weights[name] = (x / step).round() * step
+
+    def update(address, change):
+        policy = Policy(changed_model(tmp_path / change.__name__, change))
+        try:
+            VLLM(address, policy).update_weights()
+        finally:
+            policy.close()
+
+    def run(url):
+        assert "which holds other files" in error_of(update, url, tune)
+        assert "of its routes are the trainer's" in error_of(update, f"{url}/remote", draw_anew)
+        assert "/collective_rpc" not in {call["path"] for call in ask(url, "/requests")}
+        update(f"{url}/remote", round_to_8_bits)
+        ask(url, "/collective_rpc", reload | {"kwargs": {"weights_path": f"{tmp_path}/draw_anew"}})
+        VLLM(url, Policy(shutil.copytree(MODEL, tmp_path / "moved"))).update_weights()
+
+    reload = {"method": "reload_weights"}  # as an earlier run that went far would leave it
+    with server.serving(MODEL) as address:
+        ranks.run(1, run, address)
 
 
 def test_a_temperature_and_a_step_that_moves_nothing(url):
@@ -221,6 +256,9 @@ def test_prompts_as_people_save_them(tmp_path):
         ({"timeout": 60}, "lower engine.timeout"),
         ({"batch_size": 4}, "prompts_per_step"),
         ({"samples_per_prompt": 1}, "samples_per_prompt"),
+        ({"export": "s3://bucket/out"}, "no local path"),
+        ({"checkpoint_path": "s3://bucket/ck"}, "no local path"),
+        ({"engine": {"url": "http://127.0.0.1:1", "weights_path": "gs://w"}}, "no local path"),
         ({"export": "."}, "is not empty"),
         ({"export": "out", "checkpoint_path": "out"}, "Give each its own folder"),
     ],

@@ -28,7 +28,7 @@ class StandIn(server.Engine):
             return 200, self.requests
         self.requests.append({"path": path, "body": body})
         if path == "/server_info":
-            info = {"served_model_name": server.NAME, "max_req_input_len": 506}
+            info = {"served_model_name": self.root, "max_req_input_len": 506}
             return 200, info | {"enable_return_routed_experts": fault != "no-routes"}
         if path == "/generate":
             samples = self.generate(body["input_ids"], body["sampling_params"], fault)

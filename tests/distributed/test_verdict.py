@@ -1,6 +1,7 @@
 """The launcher's log-probs, and the verdict of `moe-ext replay` on them."""
 
 import dataclasses
+import warnings
 
 from tests.support import data, jobs, ranks
 
@@ -11,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.launcher import logprobs
+from megatron_moe_ext.launcher import Policy, advantages, logprobs
 from megatron_moe_ext.launcher.batches import Dataset
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.model import build_model
@@ -71,6 +72,44 @@ def test_wrong_weights_and_a_few_wrong_rollouts_are_named(tmp_path):
     assert named(nan) == ["not_logprobs"]
     assert [found["rollouts"] for found in mixed["verdict"]["findings"]] == [[24]]
     assert named(bf16) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "spoil", "message"),
+    [
+        ({"temperature": 0.5}, lambda x: x, "Temperature 1 would fit"),
+        ({"temperature": 0.5, "mode": "off", "batch_size": 1, "steps": 8}, lambda x: x, "at 1,"),
+        ({}, lambda x: np.roll(x, 1), "cause: logprob_shift"),
+    ],
+    ids=["temperature", "small-batches", "shift"],
+)
+def test_a_proved_mismatch_stops_before_the_first_update(settings, spoil, message, tmp_path):
+    clean = ext.read_rollouts(data.rollouts_file(QWEN, "bf16"))
+    first, *rest = [dataclasses.replace(item, logprobs=spoil(item.logprobs)) for item in clean]
+    ext.save_rollouts(tmp_path / "all", [dataclasses.replace(first, logprobs=None), *rest])
+    assert message in jobs.refusal(jobs.train_job(rollouts=[tmp_path / "all"], **settings))
+
+
+def test_stale_rollouts_are_reported_and_stop_only_a_strict_job():
+    rollouts = list(ext.read_rollouts(data.rollouts_file(QWEN, "bf16")))
+
+    def run():
+        policy = Policy(data.MODELS[QWEN], lr=1e-4, micro_batch_size=12)
+        old, reports = policy.score(rollouts), []
+        with pytest.raises(ext.MoeExtError, match="cause: not_logprobs"):
+            policy.check(dataclasses.replace(old, logprobs=-old.logprobs))
+        for _ in range(4):
+            policy.train(old, advantages(rollouts))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                policy.check(stale := policy.score(rollouts))
+            reports.append(any("are not the trainer's" in str(x.message) for x in caught))
+        policy.close()
+        with pytest.raises(ext.MoeExtError, match="are not the trainer's"):
+            Policy(data.MODELS[QWEN], plugin={"strict": True}).check(stale)
+        return reports
+
+    assert ranks.run(1, run)[0][-2:] == [True, True]
 
 
 class Shapes(TorchDispatchMode):

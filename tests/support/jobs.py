@@ -3,8 +3,10 @@
 from tests.support import data, ranks
 
 # isort: split
+import pytest
 import yaml
 
+from megatron_moe_ext import MoeExtError
 from megatron_moe_ext.launcher import compare, train
 from megatron_moe_ext.launcher.settings import Job, TrainJob
 
@@ -26,6 +28,17 @@ def run(*jobs, gpu=False):
     """For each job, its `replay` result or its list of steps. The jobs share one layout."""
     layout = jobs[0].parallel
     return ranks.run(layout.ranks or layout.min_ranks, _run_all, jobs, gpu=gpu)[0]
+
+
+def refusal(job):
+    """The error that ends a job on one rank before its first step."""
+
+    def fail():
+        with pytest.raises(MoeExtError) as caught:
+            train.run(job, lambda event, **_: event != "step" or pytest.fail("It took a step."))
+        return str(caught.value)
+
+    return ranks.run(1, fail)[0]
 
 
 def _run_all(jobs):

@@ -20,12 +20,12 @@ import transformers
 
 NAME, BLOCK = "qwen3moe_dense0", 32
 FAULTS = ["no-reload", "no-reset", "no-routes", "no-details", "no-dev-mode", "busy", "slow"]
-FAULTS += ["other-model", "spoilt-reload", "processed"]
+FAULTS += ["other-model", "spoilt-reload", "processed", "remote"]
 
 
 class Engine:
     def __init__(self, folder):
-        self.cache, self.requests = {}, []
+        self.cache, self.requests, self.root = {}, [], str(folder)
         self.load(folder)
 
     def load(self, folder):
@@ -82,7 +82,9 @@ class Engine:
             return 200, self.requests
         self.requests.append({"path": path, "body": body})
         if path == "/v1/models":
-            return 200, {"object": "list", "data": [{"id": NAME, "max_model_len": 512}]}
+            root = "an/org-on-a-hub" if fault == "remote" else self.root
+            card = {"id": NAME, "root": root, "max_model_len": 512}
+            return 200, {"object": "list", "data": [card]}
         if path == "/v1/completions":
             return 200, self.complete(body, fault)
         if path == "/reset_prefix_cache" and fault != "no-dev-mode":
