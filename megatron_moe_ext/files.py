@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them so that a crash leaves no half of one."""
+"""Reading files by their suffix, and writing them so that a crash leaves no half of one."""
 
 import gzip
 import io
@@ -26,7 +26,6 @@ PathLike = str | os.PathLike[str]
 
 # Path turns s3://bucket into s3:/bucket, so one slash has to do.
 _NOT_LOCAL = re.compile(r"~|[A-Za-z][\w+.:-]+:/|(.*/)?\$\{?[A-Za-z_]")
-_TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # A zip file, and the format before it.
 # docs/configuration.md states these limits.
 _MAX_JSON_MB, _MAX_YAML_MB = 500, 16
 _MAX_VALUES, _MAX_VALUES_PER_BYTE = 1_000_000, 20
@@ -55,13 +54,26 @@ def local_path(path: PathLike) -> Path:
     return Path(text).absolute() if _NOT_LOCAL.match(str(Path(text))) else Path(text)
 
 
+def format_suffix(path: PathLike) -> str:
+    """The ending that says what a file holds: `.json` for `a.JSON` and for `a.json.gz`."""
+    return Path(local_path(path).name.lower().removesuffix(".gz")).suffix
+
+
 @contextmanager
-def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """Open a file, gzipped or not. The content decides, never the file name."""
+def open_text(path: PathLike) -> Iterator[TextIO]:
+    """Open UTF-8 text, which is gzipped if the name ends in .gz."""
+    local = local_path(path)
     try:
-        with open(local_path(path), "rb") as file:
+        with open(local, "rb") as file:
             raw = read_watcher.get()(file)
-            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            stream = gzip.GzipFile(fileobj=raw) if local.suffix.lower() == ".gz" else raw
+            with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+                yield text
+    except UnicodeError as error:
+        raise MoeExtError(
+            f"{path}: not text in UTF-8 ({error}). Save it as UTF-8, not as UTF-16 or a code page. "
+            "If it is gzipped or torch's, end its name in .gz or .pt."
+        ) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise MoeExtError(
             f"{path}: the gzip data is cut short or damaged ({error}). Copy it again."
@@ -70,18 +82,6 @@ def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         raise MoeExtError(
             f"{path}: cannot be read ({error.strerror}). Give the path of a file that you may read."
         ) from None
-
-
-@contextmanager
-def open_text(path: PathLike) -> Iterator[TextIO]:
-    """Open UTF-8 or UTF-16 text, gzipped or not."""
-    try:
-        with open_bytes(path) as stream:
-            utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-            with io.TextIOWrapper(stream, encoding="utf-16" if utf16 else "utf-8-sig") as text:
-                yield text
-    except UnicodeError as error:
-        raise MoeExtError(f"{path}: not text ({error}). Save it as UTF-8.") from None
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _read_text(path: PathLike, most_mb: int) -> str:
+def read_text(path: PathLike, most_mb: int) -> str:
     pieces: list[str] = []
     with open_text(path) as text:
         while len(pieces) <= most_mb and (piece := text.read(1_000_000)):
@@ -131,7 +131,7 @@ def _check_expansion(path: PathLike, root: object, num_bytes: int, cause: str) -
 
 
 def read_json(path: PathLike) -> Any:
-    content = _read_text(path, _MAX_JSON_MB)
+    content = read_text(path, _MAX_JSON_MB)
     try:
         return json.loads(content, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
@@ -140,8 +140,7 @@ def read_json(path: PathLike) -> Any:
 
 def read_yaml(path: PathLike) -> Any:
     """YAML 1.2, in which `1e-6` is a number, `010` is ten, and `2:30` and `off` are text."""
-    # YAML allows tabs anywhere but in indentation, and ruamel's scanner rejects most.
-    content = re.sub(r"(?m)^[ \t]+(?=#|$)|(?<=\S) *\t[ \t]*", " ", _read_text(path, _MAX_YAML_MB))
+    content = read_text(path, _MAX_YAML_MB)
     # The optional C parser is older, and rejects a colon inside a [list] of paths.
     yaml = YAML(typ="safe", pure=True)
     try:
@@ -178,17 +177,9 @@ def read_torch(path: PathLike) -> Any:
 
 
 def read_document(path: PathLike) -> dict[Any, Any]:
-    """A dict from a JSON, YAML or torch file."""
-    with open_bytes(path) as stream:
-        is_torch = stream.read(4) in _TORCH_MAGIC
-    if is_torch:
-        document = read_torch(path)
-    else:
-        with open_text(path) as text:
-            braces = text.read(4096).lstrip().startswith("{")
-        suffix = Path(path).suffix
-        is_json = suffix == ".json" or (braces and suffix not in (".yaml", ".yml"))
-        document = read_json(path) if is_json else read_yaml(path)
+    """A dict from a JSON or torch file, if its name says so, and else from YAML."""
+    readers = {".json": read_json, ".pt": read_torch, ".pth": read_torch}
+    document = readers.get(format_suffix(path), read_yaml)(path)
     if not isinstance(document, dict):
         found = "nothing" if document is None else f"a {type(document).__name__}"
         raise MoeExtError(f"{path}: holds {found}. Give a JSON, YAML or .pt file with named keys.")

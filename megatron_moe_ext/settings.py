@@ -14,7 +14,7 @@ import pydantic
 
 from megatron_moe_ext.checks import brief
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import local_path, read_json, read_yaml
+from megatron_moe_ext.files import format_suffix, local_path, read_json, read_yaml
 
 T = TypeVar("T")
 
@@ -78,8 +78,8 @@ def load_settings(kind: type[T], source: object) -> T:
         return source
     origin = "Config"
     if isinstance(source, str | os.PathLike):
-        is_json = ".json" in Path(os.fspath(source).lower()).suffixes[-2:]
-        origin, source = str(source), (read_json if is_json else read_yaml)(source)
+        read = read_json if format_suffix(source) == ".json" else read_yaml
+        origin, source = str(source), read(source)
         if source is None:
             raise MoeExtError(f"{origin} holds no settings. Write {{}} to take the defaults.")
     elif dataclasses.is_dataclass(source) and not isinstance(source, type):

@@ -37,7 +37,7 @@ class Dumper:
     def __init__(
         self, folder: PathLike | None = None, *, run_name: str | None = None, echo: bool = False
     ) -> None:
-        self.enabled = bool(folder) or echo
+        self._on = bool(folder) or echo
         self._folder = local_path(folder) if folder else None
         self._run_name = run_name
         self._echo = echo
@@ -62,7 +62,7 @@ class Dumper:
 
     def on_forward_pass_start(self) -> None:
         """Begin the next step. The first is 1."""
-        if self.enabled:
+        if self._on:
             self.start()
             self._step += 1
 
@@ -71,7 +71,7 @@ class Dumper:
 
         Tag the layer as `layer_id`. A tag that the files use, such as `rank`, becomes `user_rank`.
         """
-        if self.enabled:
+        if self._on:
             tags = {f"user_{key}" if key in _RESERVED else key: tag for key, tag in tags.items()}
             self._write(self._step, name, value, tags, {})
 
@@ -87,7 +87,7 @@ class Dumper:
             step: A number for the micro-batch that does not depend on the parallel sizes.
             layer: The layer's number in the whole model, from 0.
         """
-        if not self.enabled:
+        if not self._on:
             return
         tokens = torch.as_tensor(tokens)
         if value.ndim == 0 or tokens.shape != (len(value), 2) or tokens.is_floating_point():

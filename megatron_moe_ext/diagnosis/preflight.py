@@ -11,8 +11,8 @@ from megatron_moe_ext.diagnosis.causes import CAPTURE_DECODING, frozen_span
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike, read_json
 from megatron_moe_ext.models.shape import ModelShape, is_moe_first
+from megatron_moe_ext.rollouts.readers.fields import START_FIELDS, first, get
 from megatron_moe_ext.rollouts.readers.read import MOE_FIRST, Reader
-from megatron_moe_ext.rollouts.readers.replies import START_FIELDS, first, get
 from megatron_moe_ext.rollouts.routes import declared, has_route, max_id, written_layers
 from megatron_moe_ext.rollouts.sample import Sample
 

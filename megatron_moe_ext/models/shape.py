@@ -62,10 +62,7 @@ class ModelShape:
 
 
 def _layer_count(value: object) -> int:
-    count = whole_number("num_layers", value)
-    if count > MAX_LAYERS:
-        raise MoeExtError(f"it has {count!s:.20} layers. Give at most {MAX_LAYERS} layers.")
-    return count
+    return whole_number("num_layers", value, most=MAX_LAYERS)
 
 
 def _among(name: str, given: object, allowed: Iterable[int], what: str) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 Shapes: N rollouts, T tokens in all of them, L layer rows, K experts per token.
 """
 
-import gzip
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from safetensors.numpy import save_file
 
 from megatron_moe_ext.checks import whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.files import PathLike, atomic_path, local_path, open_bytes
+from megatron_moe_ext.files import PathLike, atomic_path, local_path
 from megatron_moe_ext.rollouts.compact import compress, restore_missing
 from megatron_moe_ext.rollouts.payload import check_size
 from megatron_moe_ext.rollouts.rollout import Rollout
@@ -110,16 +109,10 @@ def load_rollouts(
 
 def is_store(path: PathLike) -> bool:
     """Whether the file starts as safetensors do: with a 64-bit length, then a JSON object."""
-    if not os.path.isfile(path):  # a look at a pipe would consume it
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):  # a look would consume a pipe
         return False
-    try:
-        with open_bytes(path) as stream:
-            head, zipped = stream.read(9), isinstance(stream, gzip.GzipFile)
-    except MoeExtError:
-        return False  # the text reader names the cause
-    if head[4:] == b"\0\0\0\0{" and zipped:
-        raise MoeExtError(f"{path}: a safetensors file is read in place. Run gunzip on it first.")
-    return head[4:] == b"\0\0\0\0{"
+    with open(path, "rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
 
 
 def read_store(

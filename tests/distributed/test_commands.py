@@ -200,7 +200,6 @@ def test_configs_as_people_save_them(tmp_path):
     for name, content in {
         "plain.yaml": text.encode(),
         "a b é.YML": ("\ufeff\n" + text.replace("\n", "\r\n\r\n")).encode(),
-        "wide.yaml": text.encode("utf-16"),
         "packed.yaml.gz": gzip.compress(text.encode()),
         "pretty.JSON": json.dumps(settings | {"parallel": {"ep": 2}}, indent="\t").encode(),
     }.items():

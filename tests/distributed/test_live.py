@@ -1,7 +1,6 @@
 """The loop over HTTP, against a stand-in for vLLM that is checked against real captures."""
 
 import dataclasses
-import gzip
 import http.client
 import json
 import math
@@ -231,12 +230,11 @@ def test_prompts_as_people_save_them(tmp_path):
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     for content in [
         ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode(),
-        text.rstrip().encode("utf-16"),
-        gzip.compress(text.encode()),
+        text.rstrip().encode(),
         json.dumps(records, indent=2).encode(),
     ]:
-        (tmp_path / "prompts").write_bytes(content)
-        assert read_prompts(tmp_path / "prompts", 256) == records
+        (tmp_path / "prompts.json").write_bytes(content)
+        assert read_prompts(tmp_path / "prompts.json", 256) == records
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The commands' help is whole, and doing what an error says makes the error go away."""
 
 import dataclasses
-import gzip
 import json
 import re
 from pathlib import Path
@@ -123,7 +122,7 @@ def test_a_plan_without_previous_suits_ascend():
             b"placement: {num_ranks: 2, num_slots: 2}",
         ),
         ("dump_path: é".encode("latin-1"), "Save it as UTF-8", "dump_path: é".encode()),
-        (gzip.compress(b"{}")[:-9], "Copy it again", gzip.compress(b"{}")),
+        ("{}".encode("utf-16"), "not as UTF-16", b"{}"),
     ],
     ids=range(8),
 )

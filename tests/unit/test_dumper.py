@@ -35,7 +35,7 @@ def test_it_is_off_by_default_and_then_touches_nothing(tmp_path, monkeypatch, ca
     dumper.on_forward_pass_start()
     dumper.dump("x", object())  # which it would refuse if it looked
     dumper.dump_tokens("x", object(), tokens=None, step=0, layer=0)
-    assert not dumper.enabled and not list(tmp_path.iterdir()) and capsys.readouterr() == ("", "")
+    assert not list(tmp_path.iterdir()) and capsys.readouterr() == ("", "")
 
 
 def test_the_environment_turns_it_on(tmp_path, monkeypatch):

@@ -56,9 +56,9 @@ def test_shared_parts_of_a_torch_file_have_a_limit(tmp_path):
 
 
 def test_text_has_a_limit_after_unpacking(tmp_path):
-    (tmp_path / "c.yaml").write_bytes(gzip.compress(b"#" * 1_000_000) * 17)
-    with pytest.raises(MoeExtError, match=r"c.yaml: holds more than the limit of 16 MB"):
-        read_yaml(tmp_path / "c.yaml")
+    (tmp_path / "c.yaml.gz").write_bytes(gzip.compress(b"#" * 1_000_000) * 17)
+    with pytest.raises(MoeExtError, match=r"c.yaml.gz: holds more than the limit of 16 MB"):
+        read_yaml(tmp_path / "c.yaml.gz")
 
 
 @pytest.mark.parametrize(

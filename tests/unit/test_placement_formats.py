@@ -158,7 +158,7 @@ def test_ascend_ids_out_of_order_warn(tmp_path):
         ("num_slots: 3\ninitial_global_assignments: {0: [0, 1]}", {}, "num_slots is 3"),
         ("num_slots: 2\ninitial_global_assignments: {a: [0, 1]}", {}, "layer number is 'a'"),
         ("layer_list: !!python/name:os.getcwd", {}, "not valid YAML"),
-        ('{"layer_list": [', {}, "not valid JSON"),
+        ('{"layer_list": [', {}, "not valid YAML"),
         ("", {}, "holds nothing"),
     ],
 )

@@ -40,10 +40,8 @@ IDS = decoded(RECORDS[0]["routed_experts"])
 ENCODINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n")).encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
 LAYOUTS = {
     "lines": LINES,
@@ -72,8 +70,10 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
 def test_files_as_people_save_them(saved, encode):
-    for text in LAYOUTS.values():
-        assert read(saved(encode(text))) == CLEAN
+    for layout, text in LAYOUTS.items():
+        assert read(saved(encode(text), "a.JSON")) == CLEAN
+        assert read(saved(gzip.compress(encode(text)), "a.json.GZ")) == CLEAN
+        assert "pretty" in layout or read(saved(encode(text))) == CLEAN
     stream, prompt = vllm.response("generate_stream"), vllm.request("generate")["token_ids"]
     variant = saved(encode(stream.read_text()))
     assert read(variant, prompt_token_ids=prompt) == read(stream, prompt_token_ids=prompt)
@@ -87,9 +87,10 @@ def test_configs_as_people_save_them(saved, encode):
     assert read_yaml(settings) == {"lr": 1e-6, "steps": 10, "range": "2:30"}
 
 
-def test_yaml_takes_tabs_between_words_and_colons_in_lists(saved):
-    text = "steps:\t2\t# few\nmode: off \t\nrollouts: [run-12:30.jsonl]\n"
-    assert read_yaml(saved(text)) == {"steps": 2, "mode": "off", "rollouts": ["run-12:30.jsonl"]}
+def test_yaml_takes_colons_in_lists_and_names_a_tab(saved):
+    assert read_yaml(saved("rollouts: [run-12:30.jsonl]")) == {"rollouts": ["run-12:30.jsonl"]}
+    with pytest.raises(MoeExtError, match=r"character '\\t' .* line 2"):
+        read_yaml(saved("mode: off\nsteps:\t2"))
 
 
 @pytest.mark.parametrize("text", ["a:\n\tb: 1", "a: !!bool x", "? [[1]]\n: 2", "%YAML 1.3\n---"])
@@ -119,15 +120,10 @@ def test_a_pipe():
         assert read(f"/dev/fd/{source}") == CLEAN
 
 
-def test_the_reading_window_may_end_anywhere(saved, monkeypatch):
-    odd = {"note": 'é\\"😀', "values": [float("-inf"), True, None, -1.5e-7]}
-    path = saved(json.dumps([odd, odd], indent=1))
-    for block in range(1, 120):
-        monkeypatch.setattr(reader, "_BLOCK", block)
-        assert list(reader.read_records(path)) == [
-            (f"{path} record 1 (line 2)", odd),
-            (f"{path} record 2 (line 11)", odd),
-        ]
+def test_what_pythons_json_writes_is_read(saved):
+    odd = {"note": 'é\\"😀\u2028', "values": [float("-inf"), True, None, 2**70]}
+    path = saved("\n" + json.dumps([odd, odd], ensure_ascii=False))
+    assert list(reader.read_records(path)) == [(f"{path} record {n} (line 2)", odd) for n in (1, 2)]
 
 
 def peak_bytes(function):
@@ -139,10 +135,9 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("before", "between", "after"), [("", "\n", ""), ("[", ",", "]")])
-def test_memory_does_not_grow_with_the_file(saved, before, between, after):
+def test_memory_does_not_grow_with_the_file(saved):
     record = json.dumps(RECORDS[0] | {"text": "x" * 50_000})
-    path = saved(before + between.join([record] * 200) + after)
+    path = saved("\n".join([record] * 200))
     counted = []
     assert peak_bytes(lambda: counted.extend(1 for _ in read_rollouts(path))) < 2e6
     assert len(counted) == 200 and path.stat().st_size > 1e7
@@ -151,24 +146,31 @@ def test_memory_does_not_grow_with_the_file(saved, before, between, after):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (LINES[:-40], r"record 3 \(line 3\): not valid JSON .*where the file ends"),
-        (LINES.replace("}\n", "\n", 1), r"record 1 \(line 1\): not valid JSON .*in line 2"),
-        (json.dumps(RECORDS)[:-1], "the array needs"),
-        (gzip.compress(LINES.encode())[:-20], "gzip data is cut short"),
+        (LINES[:-40], r"record 3 \(line 3\): not valid JSON .*Save each record or reply whole"),
+        (LINES.replace("}\n", "\n", 1), r"record 1 \(line 1\): not valid JSON .*delimiter: column"),
+        (json.dumps(RECORDS)[:-1], "not valid JSON"),
+        (gzip.compress(LINES.encode()), r"end its name in \.gz"),
+        (LINES.encode("utf-16"), "not as UTF-16"),
+        (LAYOUTS["pretty array"], r"\.json as JSON of any layout"),
         (npy_bytes(IDS), "not text"),
         ("", "holds no rollouts"),
         ("[]", "holds no rollouts"),
         ("7", "record 1 .*is no reply"),
         ("<html>502 Bad Gateway</html>", "record 1 .*not valid JSON"),
         ('{"a": 1, "a": 2}', "appears twice"),
-        ('{"a":' * 200_000, "nested too deeply"),
+        ('{"a":' * 200_000, "recursion"),
         ('{"a": ' + "9" * 5000 + "}", "record 1"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_bad_files(saved, data, message):
     with pytest.raises(MoeExtError, match=f"Été 1.JSONL.*{message}"):
         read(saved(data))
+
+
+def test_cut_gzip_data(saved):
+    with pytest.raises(MoeExtError, match="gzip data is cut short"):
+        read(saved(gzip.compress(LINES.encode())[:-20], "a.jsonl.gz"))
 
 
 def test_missing_files_and_folders(tmp_path):
@@ -248,10 +250,10 @@ def test_limits():
 
 
 def test_a_record_beyond_the_limit(saved, monkeypatch):
-    monkeypatch.setattr(reader, "_BLOCK", 100)
-    monkeypatch.setattr(reader, "MAX_RECORD_CHARS", 500)
-    with pytest.raises(MoeExtError, match="exceeds the limit of 500 characters"):
-        read(saved(LINES))
+    monkeypatch.setattr(reader, "MAX_MB", 1)
+    for name in ("a.jsonl", "a.json"):
+        with pytest.raises(MoeExtError, match="the limit of 1 MB"):
+            read(saved(json.dumps(RECORDS[0] | {"text": "x" * 10**6}), name))
 
 
 def test_a_cut_file_never_yields_part_of_a_rollout(saved):
@@ -260,7 +262,8 @@ def test_a_cut_file_never_yields_part_of_a_rollout(saved):
         for _ in range(30):
             found = []
             with contextlib.suppress(MoeExtError):
-                found.extend(map(content, read_rollouts(saved(text[: rng.randrange(len(text))]))))
+                path = saved(text[: rng.randrange(len(text))], rng.choice(["a.json", "a.jsonl"]))
+                found.extend(map(content, read_rollouts(path)))
             assert found == CLEAN[: len(found)]
 
 
@@ -331,8 +334,9 @@ def damaged(data, rng, within=None):
 def test_fuzzed_bytes(saved):
     rng, stream = random.Random(0), (DATA / "http" / "chat_stream.response.sse").read_bytes()
     refused = []
-    for data in [LINES.encode(), gzip.compress(LINES.encode(), mtime=0), stream] * 100:
-        path = saved(damaged(data, rng))
+    files = {"a.json": LINES.encode(), "a.gz": gzip.compress(LINES.encode(), mtime=0), "a": stream}
+    for name, data in [*files.items()] * 100:
+        path = saved(damaged(data, rng), name)
         refused.append(is_refused(lambda path=path: read_rollouts(path, model=SHAPE)))
     assert any(refused) and not all(refused)
 

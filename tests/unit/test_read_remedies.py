@@ -208,11 +208,10 @@ def zstd(data):
 def test_other_formats_get_the_list_of_those_that_are_read(tmp_path, name, pack):
     (path := tmp_path / "rollouts").write_bytes(pack(LINE))
     message = refusal(read_rollouts, path)
-    assert message.startswith(str(path)) and "The formats that are read are JSON Lines" in message
+    assert message.startswith(str(path)) and "as JSON Lines or an event stream" in message
     assert re.search(rf"(Unpack|Load) [^.]*\b{name}\b", message)
-    for data in (LINE, gzip.compress(LINE)):
-        path.write_bytes(data)
-        assert content(*read_rollouts(path)) == WANTED
+    path.write_bytes(LINE)
+    assert content(*read_rollouts(path)) == WANTED
 
 
 def test_pt_and_npz_files_are_loaded_in_python(tmp_path):

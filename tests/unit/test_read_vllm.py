@@ -74,7 +74,7 @@ def test_captured_replies_are_read_exactly(name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_captures_without_routes_or_tokens_name_the_field_to_change(name):
-    with pytest.raises(MoeExtError, match=rf"{name}\.response.* record 1 .*{REFUSED[name]}"):
+    with pytest.raises(MoeExtError, match=rf"{name}\.response.* record 1.*{REFUSED[name]}"):
         list(read_rollouts(response(name)))
 
 

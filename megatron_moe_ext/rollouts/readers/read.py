@@ -32,8 +32,9 @@ from megatron_moe_ext.rollouts.payload import (
     without_filler,
 )
 from megatron_moe_ext.rollouts.physical import to_logical
+from megatron_moe_ext.rollouts.readers.engines import completions
+from megatron_moe_ext.rollouts.readers.fields import Completion, first, remedy_for
 from megatron_moe_ext.rollouts.readers.records import find_files, read_records
-from megatron_moe_ext.rollouts.readers.replies import Completion, completions, first, remedy_for
 from megatron_moe_ext.rollouts.readers.streams import whole_replies
 from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.rollouts.routes import Routes, written_layers

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.rollouts.readers.records import END_OF_STREAM
-from megatron_moe_ext.rollouts.readers.replies import (
+from megatron_moe_ext.rollouts.readers.fields import (
     START_FIELDS,
     choice_logprobs,
     get,
@@ -13,6 +12,7 @@ from megatron_moe_ext.rollouts.readers.replies import (
     listed,
     raise_engine_error,
 )
+from megatron_moe_ext.rollouts.readers.records import END_OF_STREAM
 
 _REPLY_FIELDS = ("request_id", "prompt_token_ids", "prompt_routed_experts", "reward", *START_FIELDS)
 _CHOICE_FIELDS = (
