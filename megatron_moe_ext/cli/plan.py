@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+from click.core import ParameterSource
 
 from megatron_moe_ext.checks import MAX_LAYERS, MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.cli.output import (
@@ -19,21 +20,27 @@ from megatron_moe_ext.cli.output import (
     protect_input,
     say,
 )
-from megatron_moe_ext.cli.stats import model_layers_option, range_option, steps_option
+from megatron_moe_ext.cli.stats import (
+    PATH,
+    model_layers_option,
+    partial_source,
+    range_option,
+    read_source,
+    steps_option,
+)
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.loads import model_load, peak_over_mean
 from megatron_moe_ext.placement.formats import FORMATS, read_contents, writer_for
 from megatron_moe_ext.placement.placement import Placement, from_contents
 from megatron_moe_ext.placement.planner import plan_placement
-from megatron_moe_ext.stats.reader import read_statistics
-from megatron_moe_ext.stats.statistics import Statistics
+from megatron_moe_ext.stats.health import lacking_text
+from megatron_moe_ext.stats.statistics import Statistics, sound_counts
 
 _COUNT = click.IntRange(min=1)
-_FILE = click.Path(path_type=Path)
 
 
 @click.command("plan")
-@click.argument("source", metavar="LOAD", type=_FILE)
+@click.argument("source", metavar="LOAD", type=PATH)
 @click.option(
     "--ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="The engine's EP size."
 )
@@ -44,7 +51,7 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--nodes", type=_COUNT, default=1, help="Nodes that the ranks are spread over.")
 @click.option("--groups", type=_COUNT, default=1, help="Expert groups; each stays on one node.")
-@click.option("--previous", type=_FILE, help="A placement in any format. Few of its slots move.")
+@click.option("--previous", type=PATH, help="A placement in any format. Few of its slots move.")
 @steps_option
 @click.option(
     "--layers",
@@ -58,13 +65,16 @@ _FILE = click.Path(path_type=Path)
     default=0,
     help="MTP layers that the engine runs. They keep their rows of --previous, or get even ones.",
 )
-@click.option("--output", "-o", type=_FILE, help="Write the placement here.")
+@click.option("--output", "-o", type=PATH, help="Write the placement here.")
 @click.option(
     "--format",
     type=click.Choice(list(FORMATS)),
     default="sglang",
     show_default=True,
     help="The engine that reads --output.",
+)
+@click.option(
+    "--allow-partial", is_flag=True, help="Plan even if some ranks' counts seem to be missing."
 )
 @json_option
 def command(
@@ -80,6 +90,7 @@ def command(
     mtp_layers: int,
     output: Path | None,
     format: str,
+    allow_partial: bool,
     as_json: bool,
 ) -> None:
     """Plan where an inference engine keeps its experts.
@@ -88,9 +99,19 @@ def command(
     """
     protect_input(source, output)
     engine = writer_for(output, format)
-    window, chosen = range_option("--steps", steps), range_option("--layers", layers)
-    statistics = read_statistics(source, steps=window, num_model_layers=model_layers)
-    load, moe_layers = _moe_rows(statistics, chosen)
+    source_of = click.get_current_context().get_parameter_source
+    for name, count, other in ("groups", groups, "nodes"), ("nodes", nodes, "groups"):
+        if count > 1 and source_of(other) is ParameterSource.DEFAULT:
+            raise MoeExtError(
+                f"--{name} does nothing without --{other}. Give both to keep each group of "
+                "experts on one node, or neither."
+            )
+    statistics = read_source(source, steps, model_layers)
+    if not allow_partial and (doubt := partial_source(statistics)):
+        raise MoeExtError(f"{source}: {doubt} If they really are idle, give --allow-partial.")
+    if lacking := lacking_text(statistics):
+        note(f"Warning: {lacking}")
+    load, moe_layers = _moe_rows(statistics, range_option("--layers", layers))
     experts, model_layers = load.shape[1], statistics.num_model_layers
     old = None
     if previous:
@@ -107,6 +128,8 @@ def command(
             previous=old,
             num_mtp_layers=mtp_layers,
         )
+    if new.num_experts > experts and output and format != "ascend":
+        raise MoeExtError(f"{previous} has shared experts in its slots. Give --format ascend.")
     table = new.slot_to_expert
     new = Placement(
         table,
@@ -197,15 +220,16 @@ def _previous(
     elif found.num_model_layers is None:
         # A vllm-ascend map need not have the MTP rows that this plan is to have.
         mtp_layers = min(mtp_layers, max(len(found.table) - len(load), 0))
+    experts = None if found.distinct else load.shape[1]  # vllm-ascend's may have shared ones too.
     with naming(path):
-        return from_contents(found, ranks, load.shape[1], layers, model_layers, mtp_layers), load
+        return from_contents(found, ranks, experts, layers, model_layers, mtp_layers), load
 
 
 def _moe_rows(
     statistics: Statistics, chosen: range | None
 ) -> tuple[np.ndarray, tuple[int, ...] | None]:
     """The load `[MoE layers, experts]`, and those layers' numbers where they are known."""
-    load = statistics.counts.sum(0)
+    load = sound_counts(statistics).sum(0)
     if chosen is None:
         return load, statistics.layers
     # Planning only some MoE layers would shift the rest in formats that go by position.

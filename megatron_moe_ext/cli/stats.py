@@ -1,7 +1,6 @@
 """`moe-ext stats`: whether a run's replay was healthy, and how evenly it used its experts."""
 
 import textwrap
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -15,20 +14,29 @@ from megatron_moe_ext.cli.output import (
     note,
     print_json,
     print_table,
+    progress_bar,
     protect_input,
     say,
 )
 from megatron_moe_ext.config import Config
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, naming
-from megatron_moe_ext.files import write_file
+from megatron_moe_ext.errors import MoeExtError, naming
+from megatron_moe_ext.files import local_path, write_file
+from megatron_moe_ext.loads import partial_load
 from megatron_moe_ext.replica_plan.estimate import ATTENTION, Estimate, Job, estimate
 from megatron_moe_ext.stats.files import parse_step_range
 from megatron_moe_ext.stats.health import balancing_text, finding_texts, replay_health
 from megatron_moe_ext.stats.reader import read_statistics
 from megatron_moe_ext.stats.report import render_report, table
-from megatron_moe_ext.stats.statistics import step_findings
+from megatron_moe_ext.stats.statistics import Statistics, sound_counts, step_findings
 from megatron_moe_ext.stats.summary import HEADER, Summary
 
+
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
+        return local_path(value)
+
+
+PATH = _LocalPath()
 steps_option = click.option(
     "--steps", metavar="START-STOP", help="Use only these steps; STOP is not included."
 )
@@ -42,6 +50,20 @@ model_layers_option = click.option(
 def range_option(flag: str, text: str | None) -> range | None:
     with naming(flag):
         return None if text is None else parse_step_range(text)
+
+
+def read_source(path: Path, steps: str | None, model_layers: int | None) -> Statistics:
+    window = range_option("--steps", steps)
+    with progress_bar("Reading the steps"):
+        statistics = read_statistics(path, steps=window, num_model_layers=model_layers)
+    if not statistics.counts.any() and not step_findings(statistics):
+        raise MoeExtError(f"{path}: every count is zero, so nothing was recorded. Record again.")
+    return statistics
+
+
+def partial_source(statistics: Statistics) -> str:
+    """Why the counts look partial, or nothing. A run log always has those of all ranks."""
+    return partial_load(statistics.counts.sum(0)) if statistics.metrics is None else ""
 
 
 def _job_option(name: str, kind: type, text: str) -> Callable[[Callable], Callable]:
@@ -93,15 +115,13 @@ def _assumed(job: Job) -> str:
 
 
 @click.command("stats")
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("path", type=PATH)
 @click.option(
     "--ranks", type=click.IntRange(min=1), help="EP size to judge by. Default: the recorded one."
 )
 @steps_option
-@click.option("--report", type=click.Path(path_type=Path), help="Write one HTML page.")
-@click.option(
-    "--logical-count", type=click.Path(path_type=Path), help="Write SGLang's .json or .pt counts."
-)
+@click.option("--report", type=PATH, help="Write one HTML page.")
+@click.option("--logical-count", type=PATH, help="Write SGLang's .json or .pt counts.")
 @model_layers_option
 @click.option(
     "--expert-mb",
@@ -132,11 +152,11 @@ def command(
     PATH is a run log, a statistics folder or an SGLang recording.
     """
     job = _job(expert_mb, job_options)
-    statistics = read_statistics(
-        path, steps=range_option("--steps", steps), num_model_layers=model_layers
-    )
-    if not statistics.counts.any():
-        warnings.warn(f"{path}: every count is zero. Check the recording.", MoeExtWarning, 1)
+    statistics = read_source(path, steps, model_layers)
+    if doubt := partial_source(statistics):
+        if logical_count:
+            raise MoeExtError(f"{path}: {doubt} SGLang would plan from them.")
+        note(f"Warning: {doubt}")
     with naming("--ranks"):
         summary = Summary(statistics, ranks)
     protect_input(path, logical_count, report)
@@ -144,7 +164,8 @@ def command(
     if job:
         if summary.num_ranks is None:
             raise MoeExtError(f"{path} does not record an EP size to estimate for. Give --ranks.")
-        estimates = estimate(statistics.counts, summary.num_ranks, job, Config().min_balancing_gain)
+        counts = sound_counts(statistics)
+        estimates = estimate(counts, summary.num_ranks, job, Config().min_balancing_gain)
         rows = [asdict(row) for row in estimates]
         modelled = {"modelled_savings": {"assumed": asdict(job), "estimates": rows}}
     if logical_count:

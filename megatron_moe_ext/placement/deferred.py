@@ -7,11 +7,13 @@ get the first rank's plan just before the next one is due.
 
 import hashlib
 import threading
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.placement.table import all_rows
@@ -38,8 +40,8 @@ class DeferredManager(PlacementManager):
             self._latest = broadcast(self._latest if plans else None)
         if not self._add(counts):
             return
-        previous = self.placement
-        self._due = self.counts(reset=True), previous
+        self._settle()
+        self._due = self.counts(reset=True), self._placement
         if self._tables is not None:  # Views of them are read without a call that could wait.
             self._settle()
         elif plans:
@@ -56,7 +58,11 @@ class DeferredManager(PlacementManager):
     @property
     def placement(self) -> Placement:
         self._settle()
-        return self._placement
+        return super().placement
+
+    def update(self, counts: ArrayLike) -> bool:
+        self._settle()
+        return super().update(counts)
 
     def adopt(self, placement: Placement, *, reset_counts: bool = True) -> None:
         self._settle()
@@ -78,3 +84,7 @@ class DeferredManager(PlacementManager):
         self._latest = {digest: plan}
         self._replace(plan, counts)
         self._due = None
+        try:
+            self._write()
+        except MoeExtError as error:  # Training goes on. Whoever reads `placement` gets the error.
+            warnings.warn(f"{error} The file keeps its old plan.", MoeExtWarning, stacklevel=1)

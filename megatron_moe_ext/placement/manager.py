@@ -3,16 +3,14 @@
 Shapes: L = MoE layers, E = experts.
 """
 
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import MAX_LAYERS, counts_array, layer_numbers, whole_number
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.files import PathLike, require_writable
+from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.files import PathLike, local_path, require_writable
 from megatron_moe_ext.loads import model_load
 from megatron_moe_ext.placement.cluster import Cluster
 from megatron_moe_ext.placement.formats import fastdeploy, writer_for
@@ -47,8 +45,9 @@ class PlacementManager:
         self._layers = layer_numbers(layers, num_model_layers)
         self._cluster = Cluster.checked(num_experts, num_ranks, num_slots, num_nodes, num_groups)
         self._interval = whole_number("interval", interval)
-        self._writer = writer_for(path, format)
-        self._path = None if path is None else Path(path).absolute()
+        self._path = None if path is None else local_path(path).absolute()
+        self._writer = writer_for(self._path, format)
+        self._unwritten: np.ndarray | None = None  # The counts of a plan that `path` lacks.
         if self._path is not None:
             require_writable(self._path.parent)
         self._steps = 0
@@ -59,13 +58,15 @@ class PlacementManager:
 
     @property
     def placement(self) -> Placement:
+        """Never newer than the file: a weight update must go through the engine's placement."""
+        self._write()
         return self._placement
 
     def update(self, counts: ArrayLike) -> bool:
         """Add one step's `counts` `[L, E]`. Returns whether this step brought a new plan."""
         if not self._add(counts):
             return False
-        self.adopt(self._plan(self._counts, self.placement))
+        self.adopt(self._plan(self._counts, self._placement))
         return True
 
     def adopt(self, placement: Placement, *, reset_counts: bool = True) -> None:
@@ -77,6 +78,7 @@ class PlacementManager:
                 "for this model."
             )
         self._replace(placement, self.counts(reset=reset_counts))
+        self._write()
 
     def counts(self, *, reset: bool = False) -> np.ndarray:
         """A copy of the int64 counts `[L, E]` since the last plan or reset."""
@@ -87,8 +89,8 @@ class PlacementManager:
 
     def tables(self, layer: int | None = None) -> fastdeploy.Tables:
         """FastDeploy's tables, whole or for one model layer, as views that follow each new plan."""
-        if layer is not None and whole_number("layer", layer, 0) >= self._num_model_layers:
-            raise MoeExtError(f"There is no layer {layer}. Give 0 to {self._num_model_layers - 1}.")
+        if layer is not None:
+            whole_number("layer", layer, 0, most=self._num_model_layers - 1)
         self._tables = self._tables or fastdeploy.tables(self.placement)
         views = [table[... if layer is None else layer] for table in self._tables]
         for view in views:
@@ -119,15 +121,14 @@ class PlacementManager:
         if self._tables is not None:
             for held, new in zip(self._tables, fastdeploy.tables(self._placement), strict=True):
                 held[...] = new
-        if self._path is not None:
-            self._write(self._path, counts)
+        self._unwritten = counts
 
-    def _write(self, path: Path, counts: np.ndarray) -> None:
-        try:
-            if self._writer is fastdeploy:
-                load = model_load(counts, self._layers, self._num_model_layers)
-                fastdeploy.write(self._placement, path, load)
-            else:
-                self._writer.write(self._placement, path)
-        except MoeExtError as error:
-            warnings.warn(f"{error} The file keeps its old plan.", MoeExtWarning, stacklevel=4)
+    def _write(self) -> None:
+        if self._path is None or self._unwritten is None:
+            return
+        if self._writer is fastdeploy:
+            load = model_load(self._unwritten, self._layers, self._num_model_layers)
+            fastdeploy.write(self._placement, self._path, load)
+        else:
+            self._writer.write(self._placement, self._path)
+        self._unwritten = None

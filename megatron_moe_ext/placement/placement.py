@@ -4,7 +4,6 @@ Shapes: L = MoE layers, E = experts, S = slots. Slot `s` is on rank `s // (S / r
 """
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,10 +17,11 @@ from megatron_moe_ext.checks import (
     whole_number,
 )
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.files import PathLike
+from megatron_moe_ext.files import PathLike, local_path
 from megatron_moe_ext.loads import peak_over_mean
 from megatron_moe_ext.placement.formats import read_contents, writer_for
 from megatron_moe_ext.placement.rows import count_copies, rank_loads
+from megatron_moe_ext.placement.shared import split_shared
 from megatron_moe_ext.placement.table import FileContents, SlotTable, all_rows, distinct_by_rank
 
 
@@ -62,11 +62,7 @@ class Placement(SlotTable):
             raise MoeExtError(
                 f"A rank would have {size} slots for {experts} experts. Lower num_redundant."
             )
-        if whole_number("num_shared_experts", num_shared_experts, 0) > num_ranks:
-            raise MoeExtError(
-                f"{num_ranks} ranks cannot hold {num_shared_experts} shared experts, one each. "
-                "Use more ranks."
-            )
+        whole_number("num_shared_experts", num_shared_experts, 0, most=num_ranks)
         first = ranks * (experts // num_ranks) + np.minimum(ranks, experts % num_ranks)
         first = np.where(ranks < experts, first, num_ranks - ranks)
         by_rank = (first[:, None] + np.arange(size)) % experts
@@ -103,7 +99,8 @@ class Placement(SlotTable):
 
     def save(self, path: PathLike, format: str) -> None:
         """Write atomically, as "trtllm", "sglang", "ascend" or "fastdeploy"."""
-        writer_for(path, format).write(self, Path(path))
+        path = local_path(path)
+        writer_for(path, format).write(self, path)
 
     def with_layers(
         self, layers: Iterable[int], num_model_layers: int | None = None
@@ -121,13 +118,19 @@ class Placement(SlotTable):
         )
 
     def imbalance(self, load: ArrayLike) -> np.ndarray:
-        """Busiest rank over mean rank `[L]` under `load` `[L, E]`. It is 1 without any load."""
+        """Busiest rank over mean rank `[L]` under `load` `[L, E]`. It is 1 without any load.
+
+        `load` may leave vllm-ascend's shared experts out.
+        """
         load = load_array("load", load)
-        if load.shape != (shape := (len(self.slot_to_expert), self.num_experts)):
+        table = split_shared(self, load.shape[-1] if load.ndim else 0)[0][
+            : len(self.slot_to_expert)
+        ]
+        if load.shape != (shape := (len(table), int(table.max()) + 1)):
             raise MoeExtError(
                 f"load has the shape {list(load.shape)}. This placement needs {list(shape)}."
             )
-        return peak_over_mean(rank_loads(self.slot_to_expert, load, self.num_ranks))
+        return peak_over_mean(rank_loads(table, load, self.num_ranks))
 
     def expert_map(self, rank: int) -> np.ndarray:
         """vllm-ascend's int32 `[L, E]`: each expert's slot within `rank`, or -1."""
@@ -164,9 +167,7 @@ class Placement(SlotTable):
         return shape, rows, self.num_ranks, self.layers, self.num_model_layers
 
     def _rank(self, rank: int) -> int:
-        if whole_number("rank", rank, 0) >= self.num_ranks:
-            raise MoeExtError(f"There is no rank {rank}. Give 0 to {self.num_ranks - 1}.")
-        return rank
+        return whole_number("rank", rank, 0, most=self.num_ranks - 1)
 
 
 def from_contents(

@@ -14,11 +14,13 @@ from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import MAX_LAYERS, brief, load_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.loads import partial_load
 from megatron_moe_ext.placement.bins import fill
 from megatron_moe_ext.placement.cluster import Cluster
 from megatron_moe_ext.placement.moves import keep_slots, match, refill, reorder_bins
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.placement.rows import count_copies, pick, rank_loads
+from megatron_moe_ext.placement.shared import join_shared, split_shared
 from megatron_moe_ext.placement.swaps import TOTAL
 
 # A warm start may leave the busiest rank this far above a new plan's. Less costs many more moves.
@@ -43,8 +45,8 @@ def plan_placement(
     `load` is `[MoE layers, experts]`: an array, a tensor or lists. Copies of an expert are taken
     to share its load evenly. With several nodes and groups, each group of consecutive experts
     stays on one node. With `previous`, few slots change, an expert that stays on a rank keeps
-    its slot, and the result has `previous`'s layer numbers and MTP rows. Rows for even load are
-    added to those until there are `num_mtp_layers`.
+    its slot, and the result has `previous`'s layer numbers, shared experts and MTP rows. Rows
+    for even load are added to those until there are `num_mtp_layers`.
     """
     load = load_array("load", load)
     if load.ndim != 2:
@@ -53,11 +55,18 @@ def plan_placement(
         )
     whole_number("The number of layers in load", len(load), most=MAX_LAYERS)
     num_mtp_layers = whole_number("num_mtp_layers", num_mtp_layers, 0, most=MAX_LAYERS)
-    cluster = Cluster.checked(load.shape[1], num_ranks, num_slots, num_nodes, num_groups)
+    shared = None
     if previous is not None:
         if not isinstance(previous, Placement):
-            previous = Placement(previous, num_ranks=num_ranks)
+            raise MoeExtError("previous is no Placement. Give Placement(table, num_ranks=...).")
+        rows, shared = split_shared(previous, load.shape[1])
+        previous = _like(previous, rows, len(previous.slot_to_expert))
+        num_slots = whole_number("num_slots", num_slots) - shared[0].size
+    cluster = Cluster.checked(load.shape[1], num_ranks, num_slots, num_nodes, num_groups)
+    if previous is not None:
         cluster.check_fits(previous, len(load), "previous")
+    if doubt := partial_load(load):
+        warnings.warn(doubt, MoeExtWarning, stacklevel=2)
     idle = np.asarray(~load.any(1))
     if idle.any():
         where = "every layer" if idle.all() else f"rows {brief(np.flatnonzero(idle).tolist())}"
@@ -80,13 +89,19 @@ def plan_placement(
     if (lacking := num_mtp_layers - len(mtp_rows)) > 0:
         even = _plan(_as_integers(np.ones((1, cluster.experts))), cluster)
         mtp_rows = np.vstack([mtp_rows, even.repeat(lacking, axis=0)])
+    if previous is None or shared is None:
+        return Placement(table, num_ranks=num_ranks, mtp_rows=mtp_rows)
+    return _like(previous, join_shared(np.vstack([table, mtp_rows]), shared), len(table))
+
+
+def _like(other: Placement, rows: np.ndarray, num_layers: int) -> Placement:
+    """`rows` of the MoE and then the MTP layers, with the ranks and layers of `other`."""
     return Placement(
-        table,
-        num_ranks=num_ranks,
-        num_experts=cluster.experts,
-        layers=None if previous is None else previous.layers,
-        num_model_layers=None if previous is None else previous.num_model_layers,
-        mtp_rows=mtp_rows,
+        rows[:num_layers],
+        num_ranks=other.num_ranks,
+        layers=other.layers,
+        num_model_layers=other.num_model_layers,
+        mtp_rows=rows[num_layers:],
     )
 
 

@@ -6,24 +6,32 @@ Shapes: L = MoE layers, E = experts.
 import re
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import counts_array, layer_numbers, whole_number
+from megatron_moe_ext.checks import counts_array
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.files import PathLike, require_writable, write_document
+from megatron_moe_ext.files import PathLike, local_path, require_writable, write_document
 from megatron_moe_ext.loads import model_load
 from megatron_moe_ext.stats.growing_file import GrowingFile
+from megatron_moe_ext.stats.log import BACKLOG_BYTES
+from megatron_moe_ext.stats.rank_reader import (
+    FORMAT_VERSION,
+    META,
+    OWN_KEY,
+    STEPS,
+    earlier_folders,
+    launch_folders,
+    read_rank_files,
+)
 
-FORMAT_VERSION = 1
-META, STEPS, LOGICAL_COUNT = "meta_info.json", "steps.txt", "logical_count.json"
-OWN_KEY = "megatron_moe_ext"  # Holds what META has beyond TensorRT-LLM's keys.
+LOGICAL_COUNT = "logical_count.json"
 
 # META goes first: without it no loader mistakes the files that are left for a whole run.
 _RUN_FILES = (
@@ -47,13 +55,6 @@ def parse_step_range(text: str) -> range:
     return range(int(found[1]), int(found[2]))
 
 
-def write_logical_count(
-    path: Path, total: np.ndarray, layers: Sequence[int], num_model_layers: int
-) -> None:
-    """Write `total` `[L, E]` as SGLang wants it, with a row of zeros for each dense layer."""
-    write_document(path, {"logical_count": model_load(total, layers, num_model_layers)})
-
-
 class StatisticsWriter:
     """Keeps a folder that is complete after every `write`, so that a crash loses no step.
 
@@ -71,24 +72,21 @@ class StatisticsWriter:
         topk: int,
         ep_size: int,
     ) -> None:
-        self._num_model_layers = whole_number("num_model_layers", num_model_layers)
-        self._layers = layer_numbers(layers, num_model_layers)
-        self._num_experts = whole_number("num_experts", num_experts)
-        self._topk = whole_number("topk", topk)
-        self._ep_size = whole_number("ep_size", ep_size)
-        self._folder = Path(path).absolute()
+        self._layers, self._num_model_layers = tuple(layers), num_model_layers
+        self._num_experts, self._topk, self._ep_size = num_experts, topk, ep_size
+        self._folder = local_path(path).absolute()
         require_writable(self._folder)
         self._background = ThreadPoolExecutor(1, "moe-ext-statistics")
         self._files: list[GrowingFile] = []
         self._unpublished: list[GrowingFile] = []
+        self._backlog: deque[tuple[int, np.ndarray]] = deque()
         self._run = ""
         self._has_meta = False
         self._iteration = self._steps_size = 0
         self._total = np.zeros((len(self._layers), num_experts), np.int64)
 
     def write(self, step: int, counts: ArrayLike) -> None:
-        """Add `counts` `[ranks, L, E]`, each EP rank's own tokens. A failing disk only warns."""
-        step = whole_number("step", step, 0)
+        """Add `counts` `[ranks, L, E]` of each rank's tokens. What a disk refuses comes later."""
         counts = counts_array(
             counts, ranks=self._ep_size, layers=len(self._layers), experts=self._num_experts
         )
@@ -98,28 +96,37 @@ class StatisticsWriter:
                     "now belongs to another run, so this one writes no more. Give each its own."
                 )
                 return
-            self._publish()
-            self._stage(step, counts)
-            self._publish()
-            for file in self._files:
-                file.plan_ahead()
-            write_logical_count(
-                self._folder / LOGICAL_COUNT, self._total, self._layers, self._num_model_layers
-            )
+            self._backlog.append((step, counts))
+            self._flush()
         except (OSError, MoeExtError) as error:
+            if len(self._backlog) * counts.nbytes > BACKLOG_BYTES:
+                self._backlog.popleft()
             # The same text every time, so that Python shows it once and not at every step.
             cause = error.strerror if isinstance(error, OSError) else error
             self._warn(
-                f"cannot be written ({cause}). Training goes on; steps may be missing there."
+                f"cannot be written ({cause}). Training goes on, and the steps are written once "
+                "there is space."
             )
 
     def close(self) -> None:
         """Remove the hidden copies. The folder is readable with or without this call."""
         with suppress(OSError, MoeExtError):
             if not self._taken_over():
-                self._publish()
+                self._flush()
                 for file in self._files:
                     file.remove_spare()
+
+    def _flush(self) -> None:
+        self._publish()
+        while self._backlog:
+            self._stage(*self._backlog[0])
+            self._backlog.popleft()
+            self._publish()
+            for file in self._files:
+                file.plan_ahead()
+        if self._has_meta:
+            load = model_load(self._total, self._layers, self._num_model_layers)
+            write_document(self._folder / LOGICAL_COUNT, {"logical_count": load})
 
     def _stage(self, step: int, counts: np.ndarray) -> None:
         """Do all that needs disk space. If it fails, the visible files are as they were."""
@@ -157,11 +164,11 @@ class StatisticsWriter:
 
     def _start(self, step: int) -> None:
         self._has_meta, self._steps_size, self._iteration = False, 0, step
-        self._total[...] = 0
         self._folder.mkdir(parents=True, exist_ok=True)
         for file in self._files:
             file.remove_spare()
         _set_earlier_run_aside(self._folder)
+        self._total = self._total_before(step)
         self._run = uuid.uuid4().hex
         self._files = [
             GrowingFile(
@@ -169,6 +176,18 @@ class StatisticsWriter:
             )
             for rank in range(self._ep_size)
         ]
+
+    def _total_before(self, step: int) -> np.ndarray:
+        """The counts `[L, E]` of the launches that this one resumes."""
+        with suppress(
+            MoeExtError
+        ):  # They have no such step, or the readers will say what is wrong.
+            if step and launch_folders(self._folder):
+                found = read_rank_files(self._folder, range(step))
+                model = found.layers, found.num_model_layers, found.counts.shape[2]
+                if model == (self._layers, self._num_model_layers, self._num_experts):
+                    return found.counts.sum(0)
+        return np.zeros_like(self._total)
 
     def _taken_over(self) -> bool:
         """Whether another writer has started here since. If the folder was emptied, start anew."""
@@ -196,5 +215,4 @@ def _set_earlier_run_aside(folder: Path) -> None:
         moving.mkdir(exist_ok=True)
         path.rename(moving / path.name)
     if moving.exists():
-        names = (folder / f"earlier-{number}" for number in count(1))
-        moving.rename(next(name for name in names if not name.exists()))
+        moving.rename(folder / f"earlier-{max(earlier_folders(folder), default=0) + 1}")

@@ -25,7 +25,6 @@ from megatron_moe_ext.stats.log import (
     log_files,
     record_type,
 )
-from megatron_moe_ext.stats.progress import with_progress
 from megatron_moe_ext.stats.statistics import Statistics, no_step_in
 
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
@@ -187,7 +186,7 @@ def _read(path: Path, places: list[tuple[_File, int]]) -> Statistics:
     metrics = {name: np.full(len(places), np.nan) for name in names}
     steps: list[int] = []
     findings = []
-    for file, index in with_progress(places, "Reading steps"):
+    for file, index in places:
         if (record := file.record(index)) is not None:
             row = len(steps)
             steps.append(int(record["step"]))

@@ -3,15 +3,19 @@
 Shapes: T = steps, L = MoE layers, E = experts.
 """
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from megatron_moe_ext.diagnosis.finding import Finding
-from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike
-from megatron_moe_ext.stats.files import write_logical_count
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.files import PathLike, local_path, write_document
+from megatron_moe_ext.loads import model_load
+
+# With these, the counts are still of experts that the engine or the router chose for the tokens.
+_HARMLESS = {"weights", "stale_prefix", "stale_block", "missing"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,21 +44,43 @@ class Statistics:
         return self.layers or tuple(range(self.counts.shape[1]))
 
     def save_logical_count(self, path: PathLike) -> None:
-        """Write the sum over steps as a .json or .pt file for `--init-expert-location`."""
-        if Path(path).suffix not in (".json", ".pt"):
+        """Write the sum over sound steps as a .json or .pt file for `--init-expert-location`."""
+        path = local_path(path)
+        if path.suffix not in (".json", ".pt"):
             raise MoeExtError(f"{path}: SGLang opens only .json and .pt files. Change the name.")
         if self.num_model_layers is None:
             raise MoeExtError(
                 "SGLang needs a row for every layer, and these statistics do not record how many "
                 "there are. Give num_model_layers, or --model-layers to the command."
             )
-        write_logical_count(Path(path), self.counts.sum(0), self.row_layers, self.num_model_layers)
+        load = model_load(sound_counts(self).sum(0), self.row_layers, self.num_model_layers)
+        write_document(path, {"logical_count": load})
 
 
 def step_findings(statistics: Statistics) -> list[tuple[int, Finding]]:
     """Every finding, with the number of its step."""
     rows = zip(statistics.steps, statistics.findings or (), strict=False)
     return [(step, found) for step, row in rows for found in row]
+
+
+def sound_counts(statistics: Statistics) -> np.ndarray:
+    """The counts `[T', L, E]` to plan from: those of the steps whose routes belong to them."""
+    spoilt = {
+        row: found.cause
+        for row, findings in enumerate(statistics.findings or ())
+        for found in findings
+        if found.stops or found.cause not in _HARMLESS
+    }
+    if not spoilt:
+        return statistics.counts
+    text = (
+        f"The counts of {len(spoilt):,} of {len(statistics.steps):,} updates, first in step "
+        f"{statistics.steps[min(spoilt)]}, are spoilt by {', '.join(sorted({*spoilt.values()}))}"
+    )
+    if len(spoilt) == len(statistics.steps):
+        raise MoeExtError(f"{text}. Choose other steps, or remove the cause and record again.")
+    warnings.warn(f"{text}, and are left out.", MoeExtWarning, stacklevel=3)
+    return np.delete(statistics.counts, list(spoilt), 0)
 
 
 def no_step_in(path: Path, steps: range | None, first: float, last: float) -> MoeExtError:

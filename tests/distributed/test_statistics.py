@@ -152,9 +152,8 @@ def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
         return last.metrics(), last.layer_agreement
 
     metrics, by_layer = ranks.run(4, rank)[-1]
-    stopped = ext.read_statistics(min(log.iterdir()))
-    assert stopped.metrics["alarm"].tolist() == [0, 0, 1]
-    assert stopped.metrics["moe/replayed_fraction"][:2].tolist() == [0, 0]
+    stopped = ext.read_statistics(sorted(log.iterdir())[1])  # A finding begins a file.
+    assert stopped.metrics["alarm"].tolist() == [1]
     with pytest.warns(ext.MoeExtWarning, match="from step 1 on"):
         found = ext.read_statistics(log)
     assert (found.steps, found.layers, found.ep_size) == ((0, 1, 1, 2, 2, 3), (1, 2, 3), 2)
@@ -163,7 +162,7 @@ def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
     assert np.isnan(found.metrics["alarm"][1:]).all()
     assert {name: found.metrics[name][-1] for name in metrics} == metrics
     assert re.search(
-        r"Not healthy: [\w, ]+ in 1 of 3 steps, first in step 2", replay_health(stopped).text
+        r"Not healthy: [\w, ]+ in 1 of 1 steps, first in step 2", replay_health(stopped).text
     )
     np.testing.assert_array_equal(ext.read_statistics(tmp_path).counts, found.counts[1:5])
     assert not list(tmp_path.glob(".*"))

@@ -84,7 +84,8 @@ PLAN = "plan load.json --ranks 2"
         (f"{PLAN} --previous zero.json", "zero.json: .* physical_to", ["--previous old.json"]),
         (f"{PLAN} --previous old.json --slots 10", "old.json has 8 slots", ["--slots 8"]),
         (f"{PLAN} --previous old.json --ranks 3", "old.json: .* was made for", ["--ranks 4"]),
-        ("plan zero.json --ranks 2 --format ascend -o p.json", "--layers", ["--layers 1-3"]),
+        (f"{PLAN} --groups 2", "--groups does nothing without --nodes", ["--nodes 2"]),
+        (f"{PLAN} --nodes 2", "--nodes does nothing without --groups", ["--groups 2"]),
         ("stats load.json --ranks 3", "--ranks: .* Give a divisor", ["--ranks 4"]),
         ("stats load.json --ranks 2 --topk 2", "--topk .* Give --expert-mb", ["--expert-mb 9"]),
         ("stats load.json --expert-mb 9", "load.json .* Give --ranks", ["--ranks 2"]),
@@ -139,7 +140,7 @@ def test_edits_that_an_error_asks_for_work(bad, message, good):
     [
         ({"num_ranks": 3}, "num_redundant .* such as 2", {"num_redundant": 2}),
         ({"num_redundant": 6}, "Lower num_redundant", {"num_redundant": 4}),
-        ({"num_shared_experts": 4}, "Use more ranks", {"num_ranks": 4}),
+        ({"num_shared_experts": 4}, "at most 2", {"num_shared_experts": 2}),
     ],
 )
 def test_remedies_for_a_default_placement(bad, message, good):

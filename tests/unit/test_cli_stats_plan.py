@@ -1,10 +1,12 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import yaml
 from click.testing import CliRunner
 
+import megatron_moe_ext as ext
 from megatron_moe_ext.cli import main
 from tests.support.data import DATA, public_file
 
@@ -69,14 +71,67 @@ def test_plan_cold_and_then_warm(tmp_path):
     assert table == [[0, 1, 2, 3], rows[1], [0, 1, 2, 3], rows[3]]
 
 
-def test_zero_load_warns_and_needs_layers_only_for_ascend(tmp_path):
-    plan = "plan", recording(tmp_path / "zero.json", [[0] * 4] * 3), "--ranks", 2, "-o", "p.json"
-    result = run(*plan)
-    assert (result.exit_code, "Warning: The load is all zero" in result.stderr) == (0, True)
-    assert "--layers" in run(*plan, "--format", "ascend").stderr
-    assert result_of(*plan, "--format", "ascend", "--layers", "1-3")["layers"] == [1, 2]
-    assert json.loads((tmp_path / "p.json").read_text())["moe_layer_count"] == 2
-    assert "every count is zero" in run("stats", "zero.json", "--report", "r.html").stderr
+def granite_load():
+    """`[24 layers, 32 experts]`, of 4,096 real tokens."""
+    routes = np.load(DATA / "granite_routes.npz")["routes"]
+    return np.array([np.bincount(routes[:, :, n].ravel(), minlength=32) for n in range(24)])
+
+
+@pytest.mark.parametrize("missing", [slice(2, 32), slice(12, 14), slice(16, 32)])
+@pytest.mark.parametrize("in_order", [True, False])
+def test_counts_that_lack_ranks_are_refused(tmp_path, missing, in_order):
+    load, random = 10 * granite_load(), np.random.default_rng(0)
+    for row in load:
+        row[(np.arange(32) if in_order else random.permutation(32))[missing]] = 0
+    plan = "plan", recording(tmp_path / "load.json", load.tolist()), "--ranks", 4
+    for refused in run(*plan), run("stats", "load.json", "--logical-count", "c.json"):
+        assert refused.exit_code == 2 and "look partial" in refused.stderr
+    assert "look partial" in run("stats", "load.json").stderr
+    assert run(*plan, "--allow-partial").exit_code == 0
+    with pytest.warns(ext.MoeExtWarning, match="look partial"):
+        ext.plan_placement(load, num_ranks=4, num_slots=32)
+
+
+@pytest.mark.parametrize("tokens", [16, 64, 512])
+def test_experts_that_a_short_text_leaves_idle_are_not_taken_for_missing_ranks(tmp_path, tokens):
+    for routes in np.load(DATA / "granite_routes.npz")["routes"][:, :tokens]:
+        load = [np.bincount(routes[:, n].ravel(), minlength=32).tolist() for n in range(24)]
+        assert run("stats", recording(tmp_path / "load.json", load)).stderr == ""
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+def test_shared_experts_stay_in_their_slots(tmp_path, shared):
+    load = granite_load()
+    sizes = dict(num_layers=24, num_experts=32, num_ranks=4, num_redundant=4)
+    old = ext.Placement.default(**sizes, num_shared_experts=shared)
+    old.save("old.json", "ascend")
+    source = recording(tmp_path / "load.json", load.tolist())
+    plan = "plan", source, "--ranks", 4, "--previous", "old.json", "-o", "new.json"
+    found = result_of(*plan, "--format", "ascend", "--mtp-layers", 1)
+    layers = json.loads((tmp_path / "new.json").read_text())["layer_list"]
+    table = np.array([[rank["device_expert"] for rank in row["device_list"]] for row in layers])
+    assert table[:, :, -1].tolist() == [[32 + rank % shared for rank in range(4)]] * 25
+    routed = ext.plan_placement(
+        load, num_ranks=4, num_slots=36, previous=ext.Placement.default(**sizes)
+    )
+    assert table[:24, :, :-1].reshape(24, 36).tolist() == routed.slot_to_expert.tolist()
+    assert found["imbalance_after"] == routed.imbalance(load).mean() < found["imbalance_before"]
+    assert "--format ascend" in run(*plan).stderr
+
+
+def test_a_tilde_is_the_home_folder_and_a_url_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    run("stats", SAMPLE, "--report", "~/r.html", "--logical-count", "~/c.json")
+    flags = result_of("plan", "~/c.json", "--ranks", 2, "-o", "~/p.json")["engine_flags"]
+    assert flags[-1] == str(home / "p.json")
+    assert "is the input" in run("plan", home / "c.json", "--ranks", 2, "-o", "~/c.json").stderr
+    ext.read_statistics("~/c.json").save_logical_count("~/d.json")
+    ext.Placement.load("~/p.json", num_ranks=2).save("~/q.json", "sglang")
+    sizes = dict(layers=[0], num_model_layers=1, num_experts=2, num_ranks=1, num_slots=2)
+    ext.PlacementManager(**sizes, path="~/m.json").update([[1, 2]])
+    assert sorted(path.stem for path in home.iterdir()) == list("cdmpqr")
+    assert "no local path" in run("plan", SAMPLE, "--ranks", 2, "-o", "s3://b/p.json").stderr
+    assert list(tmp_path.iterdir()) == [home]
 
 
 def test_an_idle_moe_layer_keeps_its_position_when_named(tmp_path):
@@ -93,7 +148,7 @@ def test_real_recordings():
     found = result_of("plan", public_file("loads/r1_1k1k.pt"), "--ranks", 32, "--slots", 288)
     assert found["layers"] == list(range(3, 61))
     assert found["imbalance_before"] == pytest.approx(4.2, abs=0.01)
-    assert result_of("plan", public_file("loads/all_zero.pt"), "--ranks", 32)["num_slots"] == 256
+    assert run("plan", public_file("loads/all_zero.pt"), "--ranks", 32).exit_code == 2
 
 
 @pytest.mark.parametrize(
@@ -111,6 +166,9 @@ def test_real_recordings():
         (["stats", SAMPLE, "--model-layers", 5], "has 4 layers"),
         (["stats", "ok.json", "--report", "ok.json"], "is the input"),
         (["plan", "ok.json", "--ranks", 2, "-o", "ok.json"], "is the input"),
+        (["stats", "zero.json"], "every count is zero"),
+        (["plan", "zero.json", "--ranks", 2], "every count is zero"),
+        (["stats", "x" * 300], "cannot be read"),
         (["plan", "negative.json", "--ranks", 2], "not negative"),
         (["plan", "nan.json", "--ranks", 2], "holds nan"),
         (["plan", SAMPLE, "--ranks", 2, "--slots", 5], "do not divide"),
@@ -126,6 +184,7 @@ def test_bad_input_is_one_line_and_exit_2(tmp_path, arguments, message):
     values = {"ok": 1, "negative": -1, "nan": float("nan"), "text": "n/a", "null": None}
     for name, value in values.items():
         recording(tmp_path / f"{name}.json", [[1, value]])
+    recording(tmp_path / "zero.json", [[0, 0]])
     (tmp_path / "comment.json").write_text('// load\n{"logical_count": [[1, 1]]}')
     result = run(*arguments, "--json")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)

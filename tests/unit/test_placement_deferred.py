@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from megatron_moe_ext.errors import MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.placement.deferred import DeferredManager
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.placement.placement import Placement
@@ -84,12 +84,17 @@ def test_an_error_is_shown_at_once_and_raised_by_the_next_plan():
             feed([manager], COUNTS)
 
 
-def test_a_failed_write_warns(tmp_path):
+def test_a_failed_write_lets_training_go_on_and_nobody_read_a_plan_that_the_file_lacks(tmp_path):
     manager = DeferredManager(**SIZES, path=tmp_path / "p.json")
     (tmp_path / "p.json").mkdir()
     with pytest.warns(MoeExtWarning, match="keeps its old plan"):
-        feed([manager], COUNTS)
+        for _ in range(2):
+            feed([manager], COUNTS)
         manager.wait()
+    with pytest.raises(MoeExtError, match="Cannot write"):
+        _ = manager.placement
+    (tmp_path / "p.json").rmdir()
+    assert manager.placement == Placement.load(tmp_path / "p.json", num_ranks=4, layers=[0, 1])
 
 
 def test_a_job_that_ends_at_once_still_writes_its_plan(tmp_path):

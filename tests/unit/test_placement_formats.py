@@ -236,5 +236,5 @@ def test_expert_map_and_log2phy():
     assert plain == [[0, 1, 2, 5], [3, 4, 2, 6], [7, 1, 2, 5], [0, 4, 2, 6]]
     with_tp = [placement.log2phy(rank, tp_size=2)[0].tolist() for rank in range(4)]
     assert with_tp == [[0, 4, 2, 6], [3, 1, 2, 5], [3, 1, 2, 5], [7, 4, 2, 6]]
-    with pytest.raises(MoeExtError, match="no rank 4"):
+    with pytest.raises(MoeExtError, match="rank is 4"):
         placement.log2phy(4)

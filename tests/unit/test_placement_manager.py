@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.placement.placement import Placement
 
@@ -59,13 +59,13 @@ def test_tables_follow_an_adopted_plan_in_place():
         manager.adopt(manager.placement.with_layers([0, 1]))
 
 
-def test_a_failed_write_warns_and_keeps_the_old_file(tmp_path):
+def test_a_failed_write_is_an_error_and_keeps_the_old_file(tmp_path):
     manager = PlacementManager(**SIZES, path=tmp_path / "p.pt")
     manager.update(FIRST)
     before = (tmp_path / "p.pt").read_bytes()
     full = OSError(errno.ENOSPC, "No space left on device")
-    with patch.object(os, "fsync", side_effect=full), pytest.warns(MoeExtWarning, match="No space"):
-        assert manager.update(SECOND)
+    with patch.object(os, "fsync", side_effect=full), pytest.raises(MoeExtError, match="No space"):
+        manager.update(SECOND)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 

@@ -220,9 +220,11 @@ def test_groups_that_do_not_fit_the_nodes_warn():
         ({"num_ranks": 2.0}, "whole number"),
         ({"num_nodes": 3}, "3 nodes"),
         ({"num_groups": 3}, "3 groups"),
-        ({"previous": [[0, 1, 2, 3]]}, "previous has 4 slots"),
+        ({"previous": Placement([[0, 1, 2, 3]], num_ranks=2)}, "previous has 4 slots"),
         ({"previous": Placement([[0, 1, 2, 3, 0, 1]], num_ranks=3)}, "previous has 3 ranks"),
-        ({"previous": [[0, 1, 2, 0, 1, 2]]}, "previous has 3 experts"),
+        ({"previous": Placement([[0, 1, 2] * 2], num_ranks=2)}, "previous has 3 experts"),
+        ({"previous": Placement([[0, 1, 2, 3, 4, 5]], num_ranks=2)}, "previous has 6 experts"),
+        ({"previous": [[0, 1, 2, 3, 0, 1]]}, "previous is no Placement"),
     ],
 )
 def test_bad_input(change, message):

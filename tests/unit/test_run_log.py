@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import threading
 import warnings
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ import pytest
 from megatron_moe_ext import MoeExtError, MoeExtWarning, read_statistics
 from megatron_moe_ext.config import resolve_config
 from megatron_moe_ext.diagnosis.finding import Finding
-from megatron_moe_ext.stats import log, progress
+from megatron_moe_ext.stats import log
 from megatron_moe_ext.stats.log import LogWriter
 from tests.support.data import DATA
 from tests.unit.test_cli_stats_plan import result_of, run
@@ -243,17 +242,6 @@ def test_more_steps_than_fit_in_memory(tmp_path, monkeypatch):
     assert run("plan", tmp_path, "--ranks", 2, "--steps", "0-3").exit_code == 0
 
 
-def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, capsys):
-    write(tmp_path, range(3))
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    monkeypatch.setenv("TERM", "xterm")
-    for terminal in False, True:
-        monkeypatch.setattr(sys.stderr, "isatty", lambda terminal=terminal: terminal)
-        assert_holds(tmp_path, range(3), range(3))
-        out, err = capsys.readouterr()
-        assert (out, "Reading steps" in err, bool(err)) == ("", terminal, terminal)
-
-
 def test_the_commands_read_a_log(tmp_path):
     found = result_of("stats", DATA / "run_log_v1", "--steps", "1-3")
     assert (found["steps"], found["imbalance"]) == ([1, 1, 2], pytest.approx((1.4 + 1.6) / 2))
@@ -347,6 +335,22 @@ def test_the_alarms_of_version_1_become_findings():
     causes = [[finding.cause for finding in row] for row in found.findings]
     assert causes == [[], ["physical_ids", "missing"], [], ["unknown"]]
     assert found.metrics["alarm/missing"].tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("spoiler", [SHIFT, replace(WEIGHTS, cause="physical_ids")])
+def test_nothing_is_planned_from_spoilt_counts(tmp_path, spoiler):
+    writer, sound = LogWriter(tmp_path, **SIZES), np.array([[9, 9, 1, 1]] * 2)
+    log_step(writer, 0, findings=[WEIGHTS], counts=sound)
+    log_step(writer, 1, findings=[spoiler], counts=100 * sound[:, ::-1])
+    log_step(writer, 3, counts=sound)
+    result = run("plan", tmp_path, "--ranks", 2, "--json")
+    assert json.loads(result.stdout)["imbalance_before"] == 1.8
+    assert f"first in step 1, are spoilt by {spoiler.cause}, and are left out" in result.stderr
+    assert "the log lacks step 2" in result.stderr
+    run("stats", tmp_path, "--logical-count", tmp_path / "c.json")
+    assert json.loads((tmp_path / "c.json").read_text())["logical_count"][1] == [18, 18, 2, 2]
+    result = run("plan", tmp_path, "--ranks", 2, "--steps", "1-2")
+    assert result.exit_code == 2 and spoiler.cause in result.stderr
 
 
 def test_thousands_of_samples_in_every_step_take_little_room(tmp_path):

@@ -23,6 +23,7 @@ from megatron_moe_ext.stats import growing_file
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 from megatron_moe_ext.stats.reader import read_statistics
 from tests.support.data import DATA
+from tests.unit.test_cli_stats_plan import result_of
 
 SIZES = {"layers": [1, 3], "num_model_layers": 4, "num_experts": 4, "topk": 2, "ep_size": 2}
 COUNTS = np.random.default_rng(0).integers(0, 2**40, (300, 2, 2, 4))  # step, rank, layer, expert
@@ -41,7 +42,7 @@ def write(folder, steps, writer=None):
     return writer
 
 
-def assert_holds(folder, steps):
+def assert_holds(folder, steps, resumed=()):
     """Check by TensorRT-LLM's rules, and then with our reader."""
     steps = list(steps)
     meta = json.loads((folder / "meta_info.json").read_text())
@@ -54,7 +55,7 @@ def assert_holds(folder, steps):
             for iteration, step in enumerate(steps, steps[0])
             for row, layer in enumerate([1, 3])
         }
-    found = read_statistics(folder)
+    found, steps = read_statistics(folder), [*resumed, *steps]
     assert (found.steps, found.layers, found.num_model_layers) == (tuple(steps), (1, 3), 4)
     assert found.counts.tolist() == COUNTS[steps].sum(1).tolist()
 
@@ -202,26 +203,24 @@ def test_a_crash_anywhere_in_a_write_leaves_no_partial_step(tmp_path, finished):
             found = read_statistics(folder)
             assert len(found.steps) in (finished, finished + 1)
             assert found.counts.tolist() == COUNTS[: len(found.steps)].sum(1).tolist()
-        write(folder, [9])
-        assert_holds(folder, [9])
+        write(folder, [finished, 9])
+        assert_holds(folder, [finished, 9], range(finished))
     assert number > 8
 
 
 @pytest.mark.parametrize("finished", [0, 1, 3])
-def test_a_disk_error_anywhere_costs_at_most_that_step(tmp_path, finished):
+def test_a_disk_error_anywhere_costs_no_step(tmp_path, finished):
     for number in itertools.count():
         folder = tmp_path / str(number)
         writer = write(folder, range(finished))
-        with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
+        with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*No space left")
             failed = fail_on_call(patches, number, OSError(errno.ENOSPC, "No space left"))
             write(folder, [finished], writer)
         if not failed:
             break
         write(folder, [20, 21, 22], writer)
-        kept = finished in read_statistics(folder).steps
-        assert kept or "No space left" in str(seen[0].message)
-        assert_holds(folder, [*range(finished + kept), 20, 21, 22])
+        assert_holds(folder, [*range(finished + 1), 20, 21, 22])
     assert number > 8
 
 
@@ -238,20 +237,37 @@ def test_earlier_runs_move_aside_whole(tmp_path):
     assert_holds(tmp_path, [0, 1])
     write(tmp_path, [1, 2, 3], second)
     shutil.copy(tmp_path / "rank0.safetensors", tmp_path / "rank7.safetensors")
-    write(tmp_path, [9])
+    write(tmp_path, [0])
     (tmp_path / "earlier-2" / "rank7.safetensors").unlink()
-    for name, steps in ("earlier-1", [0, 1]), ("earlier-2", [1, 2, 3]), (".", [9]):
+    for name, steps in ("earlier-1", [0, 1]), ("earlier-2", [1, 2, 3]), (".", [0]):
         assert_holds(tmp_path / name, steps)
     assert (tmp_path / "notes.txt").exists()
 
 
-def test_two_live_writers_do_not_mix(tmp_path):
+def test_a_resumed_run_is_read_whole(tmp_path):
+    write(tmp_path, [0, 1, 2])
+    write(tmp_path, [3])
+    assert_holds(tmp_path, [3], [0, 1, 2])
+    assert result_of("stats", tmp_path)["steps"] == [0, 1, 2, 3]
+    assert read_statistics(tmp_path, steps=range(1, 3)).steps == (1, 2)
+    # From an older checkpoint, and on one rank.
+    StatisticsWriter(tmp_path, **{**SIZES, "ep_size": 1}).write(2, COUNTS[9, :1])
+    found, wanted = read_statistics(tmp_path), [*COUNTS[:2].sum(1), COUNTS[9, 0]]
+    assert (found.steps, found.ep_size) == ((0, 1, 2), 1)
+    np.testing.assert_array_equal(found.counts, wanted)
+    exported = json.loads((tmp_path / "logical_count.json").read_text())["logical_count"]
+    assert exported[1::2] == sum(wanted).tolist()
+    StatisticsWriter(tmp_path, **{**SIZES, "num_experts": 2}).write(5, COUNTS[5, ..., :2])
+    assert read_statistics(tmp_path).steps == (5,)
+
+
+def test_two_writers_at_once_do_not_mix(tmp_path):
     first, second = write(tmp_path, [0, 1]), write(tmp_path, [5, 6])
     with pytest.warns(MoeExtWarning, match="another run"):
         write(tmp_path, [2], first)
     first.close()
     write(tmp_path, [7], second)
-    assert_holds(tmp_path, [5, 6, 7])
+    assert_holds(tmp_path, [5, 6, 7], [0, 1])
     assert_holds(tmp_path / "earlier-1", [0, 1])
 
 
@@ -267,7 +283,7 @@ def test_a_full_header_continues_in_new_files(tmp_path, monkeypatch):
     with pytest.warns(MoeExtWarning, match="move to a subfolder"):
         write(tmp_path, range(5))
     assert_holds(tmp_path / "earlier-1", range(3))
-    assert_holds(tmp_path, [3, 4])
+    assert_holds(tmp_path, [3, 4], range(3))
 
 
 def test_bad_use_of_the_writer(tmp_path):
@@ -333,6 +349,9 @@ def test_a_folder_that_trtllm_wrote(tmp_path):
     read_statistics(tmp_path, num_model_layers=3).save_logical_count(tmp_path / "c.pt")
     exported = torch.load(tmp_path / "c.pt", weights_only=True)["logical_count"]
     assert exported.tolist() == [[0, 0], [38, 2], [0, 0]]
+    (tmp_path / "rank0.safetensors").unlink()
+    with pytest.raises(MoeExtError, match="lacks some"):
+        read_statistics(tmp_path)
 
 
 def test_sglang_buffers_lose_unused_steps_and_dense_rows(tmp_path):

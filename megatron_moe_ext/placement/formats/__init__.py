@@ -17,14 +17,14 @@ from megatron_moe_ext.placement.table import FileContents
 FORMATS = {"trtllm": trtllm, "sglang": sglang, "ascend": ascend, "fastdeploy": fastdeploy}
 
 
-def writer_for(path: PathLike | None, format: str) -> ModuleType:
+def writer_for(path: Path | None, format: str) -> ModuleType:
     """The module of `format`, once it is known that `path` suits it."""
     if format not in FORMATS:
         raise MoeExtError(f"There is no format {format!r}. Use one of {', '.join(FORMATS)}.")
     module = FORMATS[format]
     if path is not None and os.path.isdir(path):
         raise MoeExtError(f"{path} is a folder. Give the name of the placement file.")
-    if path is not None and Path(path).suffix not in module.SUFFIXES:
+    if path is not None and path.suffix not in module.SUFFIXES:
         raise MoeExtError(
             f"{path}: a file in the {format} format must end in {' or '.join(module.SUFFIXES)}. "
             "Change the name or the format."
