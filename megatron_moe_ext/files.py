@@ -39,10 +39,12 @@ read_watcher: ContextVar[Callable[[io.BufferedReader], io.BufferedReader]] = Con
 def local_path(path: PathLike) -> Path:
     """The one rule for a path that a user gives. `~` is the home folder, and a URL is refused."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or re.search("[\0\ud800-\udbff]", text):
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise MoeExtError(f"{path!r:.60} is no path. Give the name of a file or folder.")
+    if re.search("[\ud800-\udbff]", text):
         raise MoeExtError(
-            f"{path!r:.60} is no path. Give the name of a file or folder, in whole characters: "
-            "YAML does not join JSON's pairs of \\u escapes."
+            f"{text!r:.60} holds half a character, as YAML does not join JSON's pairs of escapes. "
+            "End the name of a JSON file in .json."
         )
     text = os.path.expanduser(text)
     if _NOT_LOCAL.match(text):

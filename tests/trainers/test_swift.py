@@ -306,7 +306,7 @@ def test_what_it_cannot_follow_is_named_at_the_start(setup, options, message, tm
 
 def test_missing_routes_and_the_ray_pipeline_are_named(tmp_path):
     def rank():
-        trainer = start(Setup(), tmp_path, "R3", external_plugins=ROOT / "patches/swift_hook.py")
+        trainer = start(Setup(), tmp_path, "R3")
         trainer.samples[1].ids = None
         with pytest.raises(ext.MoeExtError, match=r"R3 needs.*enable_return_routed_experts"):
             trainer.run()

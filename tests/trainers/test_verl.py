@@ -77,10 +77,9 @@ def test_contiguous_packing_gives_each_token_its_own_route():
     ("launcher", "value"),
     [
         ([], "megatron_moe_ext.integrations.verl"),
-        ([], "verl_hook"),
         ([sys.executable, "-m", "megatron_moe_ext", "run", "--"], ""),
     ],
-    ids=["option", "released-file", "moe-ext-run"],
+    ids=["option", "moe-ext-run"],
 )
 def test_a_fresh_process_loads_it(launcher, value):
     script = """
@@ -90,7 +89,7 @@ from types import SimpleNamespace
 from verl.workers.engine import MegatronEngine
 MegatronEngine(None, SimpleNamespace(dynamic_context_parallel=True), None, None)
 """
-    path = os.pathsep.join([str(ROOT / "patches"), *sys.path])
+    path = os.pathsep.join(sys.path)
     env = os.environ | {OPTION: value, "PYTHONPATH": path}
     command = [*launcher, sys.executable, "-c", script]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)

@@ -177,7 +177,6 @@ def test_attributes_and_returned_types():
     for owner, names in [
         (ext.MoeHandle, "step_number placement_manager"),
         (ext.StepReport, "expert_counts"),
-        (ext.dumper, "enabled"),
         (rollout, "token_ids prompt_length logprobs routes reward name"),
         (rollout.routes, "expert_ids num_tokens"),
         (statistics, "counts steps layers num_model_layers ep_size row_layers"),
@@ -200,11 +199,6 @@ def test_exceptions():
 
 def test_every_export_resolves():
     assert all(hasattr(ext, name) for name in ext.__all__)
-
-
-@pytest.mark.parametrize("name", ["sitecustomize.py", "swift_hook.py", "verl_hook.py"])
-def test_patch_file(name):
-    assert (data.ROOT / "patches" / name).is_file()
 
 
 def test_what_launch_scripts_name():

@@ -62,8 +62,12 @@ class _Watcher:
 
 sys.meta_path.insert(0, _Watcher())
 
-# Python runs only the first sitecustomize on its path.
-_here = os.path.dirname(os.path.realpath(__file__))
-sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != _here]
+# Python runs only the first sitecustomize on its path. patches/ has a link to this one.
+_this = os.path.realpath(__file__)
+sys.path[:] = [
+    folder
+    for folder in sys.path
+    if os.path.realpath(os.path.join(folder, "sitecustomize.py")) != _this
+]
 if (_next := importlib.machinery.PathFinder.find_spec("sitecustomize")) and _next.loader:
     _next.loader.exec_module(importlib.util.module_from_spec(_next))
