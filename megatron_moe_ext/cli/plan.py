@@ -116,7 +116,7 @@ def command(
     old = None
     if previous:
         old, load = _previous(previous, ranks, load, moe_layers, model_layers, mtp_layers)
-        moe_layers, model_layers = old.layers, old.num_model_layers
+        moe_layers, model_layers = old.layers or moe_layers, old.num_model_layers
     slots = slots or (old.slot_to_expert.shape[1] if old else experts + -experts % ranks)
     with _in_flags(previous):
         new = plan_placement(
@@ -149,11 +149,10 @@ def command(
 
     before, moved = _baseline(new, old, load)
     after = new.imbalance(load)
-    numbers = moe_layers or statistics.row_layers
     if as_json:
         print_json(
             {
-                "layers": numbers,
+                "layers": moe_layers,
                 "num_experts": experts,
                 "num_ranks": ranks,
                 "num_slots": slots,
@@ -168,7 +167,7 @@ def command(
         )
         return
     say(
-        f"{len(numbers)} layers from {numbers[0]} to {numbers[-1]}, {experts} experts, "
+        f"{len(moe_layers)} layers from {moe_layers[0]} to {moe_layers[-1]}, {experts} experts, "
         f"{slots} slots on {ranks} ranks.\n"
     )
     print_table(
@@ -203,7 +202,7 @@ def _previous(
     path: Path,
     ranks: int,
     load: np.ndarray,
-    layers: tuple[int, ...] | None,
+    layers: tuple[int, ...],
     model_layers: int | None,
     mtp_layers: int,
 ) -> tuple[Placement, np.ndarray]:
@@ -214,8 +213,8 @@ def _previous(
     found = read_contents(path)
     if found.layers:
         named = [layer for layer in found.layers if layer < (model_layers or MAX_LAYERS)]
-        wanted = sorted({*named, *(layers or ())})
-        load = model_load(load, layers or range(len(load)), model_layers or wanted[-1] + 1)[wanted]
+        wanted = sorted({*named, *layers})
+        load = model_load(load, layers, model_layers or wanted[-1] + 1)[wanted]
         layers = tuple(wanted)
     elif found.num_model_layers is None:
         # A vllm-ascend map need not have the MTP rows that this plan is to have.
@@ -225,15 +224,13 @@ def _previous(
         return from_contents(found, ranks, experts, layers, model_layers, mtp_layers), load
 
 
-def _moe_rows(
-    statistics: Statistics, chosen: range | None
-) -> tuple[np.ndarray, tuple[int, ...] | None]:
-    """The load `[MoE layers, experts]`, and those layers' numbers where they are known."""
+def _moe_rows(statistics: Statistics, chosen: range | None) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The load `[MoE layers, experts]`, and those layers' numbers."""
     load = sound_counts(statistics).sum(0)
     if chosen is None:
-        return load, statistics.layers
+        return load, statistics.row_layers
     # Planning only some MoE layers would shift the rest in formats that go by position.
-    for layer in statistics.layers or ():
+    for layer in statistics.row_layers:
         if layer not in chosen:
             raise MoeExtError(
                 f"--layers leaves out layer {layer}, which has load. Give all MoE layers, or leave "

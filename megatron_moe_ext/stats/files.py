@@ -8,7 +8,6 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -76,7 +75,6 @@ class StatisticsWriter:
         self._num_experts, self._topk, self._ep_size = num_experts, topk, ep_size
         self._folder = local_path(path).absolute()
         require_writable(self._folder)
-        self._background = ThreadPoolExecutor(1, "moe-ext-statistics")
         self._files: list[GrowingFile] = []
         self._unpublished: list[GrowingFile] = []
         self._backlog: deque[tuple[int, np.ndarray]] = deque()
@@ -122,8 +120,6 @@ class StatisticsWriter:
             self._stage(*self._backlog[0])
             self._backlog.popleft()
             self._publish()
-            for file in self._files:
-                file.plan_ahead()
         if self._has_meta:
             load = model_load(self._total, self._layers, self._num_model_layers)
             write_document(self._folder / LOGICAL_COUNT, {"logical_count": load})
@@ -165,15 +161,11 @@ class StatisticsWriter:
     def _start(self, step: int) -> None:
         self._has_meta, self._steps_size, self._iteration = False, 0, step
         self._folder.mkdir(parents=True, exist_ok=True)
-        for file in self._files:
-            file.remove_spare()
         _set_earlier_run_aside(self._folder)
         self._total = self._total_before(step)
         self._run = uuid.uuid4().hex
         self._files = [
-            GrowingFile(
-                self._folder / f"rank{rank}.safetensors", {"run": self._run}, self._background
-            )
+            GrowingFile(self._folder / f"rank{rank}.safetensors", {"run": self._run})
             for rank in range(self._ep_size)
         ]
 

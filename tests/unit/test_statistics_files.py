@@ -8,10 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,7 +64,7 @@ def fail_on_call(monkeypatch, number, error):
 
     def failing(real):
         def call(*args, **kwargs):
-            if threading.current_thread() is threading.main_thread() and next(calls) == number:
+            if next(calls) == number:
                 failed.append(real)
                 raise error
             return real(*args, **kwargs)
@@ -111,54 +109,7 @@ def test_bytes_moved_per_step_do_not_grow(tmp_path):
         writer.write(step, np.ones((2, 2, 1024), int))
         costs.append(moved() - before)
     assert np.median(costs[-20:]) < 1.2 * np.median(costs[5:25])
-
-
-@pytest.mark.skipif(not Path("/proc/thread-self/io").exists(), reason="needs Linux's I/O counters")
-@pytest.mark.parametrize("links", [True, False])
-def test_no_step_copies_a_whole_file(tmp_path, monkeypatch, links):
-    def moved():
-        return sum(map(int, Path("/proc/thread-self/io").read_text().split()[1:4:2]))
-
-    if not links:
-        monkeypatch.setattr(os, "link", refuse)
-    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 4)
-    writer, costs = StatisticsWriter(tmp_path, **{**SIZES, "num_experts": 1024}), []
-    for step in range(150):
-        before = moved()
-        writer.write(step, np.full((2, 2, 1024), step))
-        costs.append(moved() - before)
-        writer._background.submit(int).result()  # The model's share of a step.
-    assert max(costs) < 3 * np.median(costs)
-    assert read_statistics(tmp_path).counts[:, 1, -1].tolist() == list(range(0, 300, 2))
-
-
-@pytest.mark.parametrize("lag", [1, 2, 3, 99])
-def test_a_slow_copy_catches_up(tmp_path, monkeypatch, lag):
-    """Each copy runs `lag` steps after it was asked for, or as soon as a write waits for it."""
-    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 8)
-    writer, copies = StatisticsWriter(tmp_path, **SIZES), []
-
-    def submit(work, *args):
-        copies.append(due := step + lag)
-        return SimpleNamespace(done=lambda: step >= due, result=lambda: work(*args))
-
-    writer._background = SimpleNamespace(submit=submit)
-    for step in range(100):
-        write(tmp_path, [step], writer)
-    assert_holds(tmp_path, range(100))
-    assert len(copies) <= 2 * 8  # For each rank: the first spare, and two for each growth.
-
-
-def test_failing_copies_cost_no_step(tmp_path, monkeypatch):
-    def fsync(_):
-        if threading.current_thread() is not threading.main_thread():
-            raise OSError(errno.ENOSPC, "No space left")
-
-    monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(growing_file, "_FIRST_ROOM", 2)
-    write(tmp_path, range(20)).close()
-    assert_holds(tmp_path, range(20))
-    assert not list(tmp_path.glob(".*"))
+    assert np.mean(costs) < 2 * np.median(costs)  # with the copies for a larger header
 
 
 def test_a_range_leaves_the_other_tensors_unread(tmp_path):

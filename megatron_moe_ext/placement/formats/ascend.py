@@ -49,7 +49,7 @@ def write(placement: SlotTable, path: Path) -> None:
     if placement.layers is None and placement.num_model_layers is not None:
         raise MoeExtError(
             "vllm-ascend counts MoE layers only, and it is unknown which of these rows are dense "
-            "layers. Give layers to Placement.load, or --layers to the command."
+            "layers. Give layers to Placement.load."
         )
     layers = [
         {
