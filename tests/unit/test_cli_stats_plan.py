@@ -80,7 +80,8 @@ def granite_load():
 @pytest.mark.parametrize("missing", [slice(2, 32), slice(12, 14), slice(16, 32)])
 @pytest.mark.parametrize("in_order", [True, False])
 def test_counts_that_lack_ranks_are_refused(tmp_path, missing, in_order):
-    load, random = 10 * granite_load(), np.random.default_rng(0)
+    load = granite_load() // 8 if in_order else granite_load() * 10  # It takes more to tell.
+    random = np.random.default_rng(0)
     for row in load:
         row[(np.arange(32) if in_order else random.permutation(32))[missing]] = 0
     plan = "plan", recording(tmp_path / "load.json", load.tolist()), "--ranks", 4
