@@ -113,7 +113,7 @@ class _Skipping(VLLM):
 
 def _first_caught(job, skipped):
     """After how many stale updates each check first spoke."""
-    policy, (prompts, reward) = Policy(**job.policy_arguments(), lr=job.lr), job.load_task()
+    policy, (prompts, reward) = Policy(**job.policy_arguments()), job.load_task()
     engine, caught = _Skipping(job.engine.url, policy), {}
     engine.update_weights()
     engine.skipped = skipped

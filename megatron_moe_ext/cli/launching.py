@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from megatron_moe_ext.cli.output import note, print_table, progress_bar, say
+from megatron_moe_ext.errors import require_megatron
 
 if TYPE_CHECKING:
     from megatron_moe_ext.launcher.settings import Job
@@ -16,7 +17,8 @@ Result = dict[str, Any]
 
 def run_jobs(jobs: Sequence["Job"], *, cpu_ok: bool = False, show_steps: bool = False) -> Result:
     """The `replay` result and the training `steps`. Exits on every rank but the first."""
-    from megatron_moe_ext.launcher.ranks import RankFailure, launch
+    require_megatron()
+    from megatron_moe_ext.launcher.ranks import launch
 
     result: Result = {"steps": []}
 
@@ -33,11 +35,8 @@ def run_jobs(jobs: Sequence["Job"], *, cpu_ok: bool = False, show_steps: bool = 
         else:
             result[kind] = event
 
-    try:
-        with progress_bar("Reading the rollouts") as update:
-            launch(jobs, on_event, cpu_ok=cpu_ok)
-    except RankFailure as failure:
-        raise click.ClickException(str(failure)) from None
+    with progress_bar("Reading the rollouts") as update:
+        launch(jobs, on_event, cpu_ok=cpu_ok)
     if os.environ.get("RANK", "0") != "0" and "LOCAL_RANK" in os.environ:
         raise click.exceptions.Exit(0)
     return result

@@ -4,12 +4,10 @@
 """
 
 import dataclasses
-import http.client
-import json
 import shutil
+import ssl
 import tempfile
 import time
-import urllib.parse
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
 import numpy as np
 
 import megatron_moe_ext as ext
@@ -33,9 +32,8 @@ from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.settings import load_settings
 
 # A server would fill these in from the model's generation_config.json, or from its own flags.
-WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+SAMPLING = dict(n=1, temperature=1.0, top_p=1.0, top_k=-1, min_p=0.0, repetition_penalty=1.0)
 NO_ROUTES = "returns no routes. Start it with --enable-return-routed-experts"
-_HEADERS = {"Content-Type": "application/json"}
 _REQUESTS_AT_ONCE = 256
 _PROBE_TOKENS = 130  # A prefix cache holds whole blocks, of up to 128 tokens.
 _MOVED = 1e-4  # the median change in the trainer's log-probs that an engine in bf16 must show
@@ -72,6 +70,11 @@ class Engine(ABC):
         self._settings, self._policy = load_settings(EngineSettings, given), policy
         self._step: int | None = None  # the policy's at the last update
         self._deadline = 0.0
+        self._client = httpx.Client(  # which follows no redirect
+            trust_env=False,  # no proxy and no .netrc
+            verify=ssl.create_default_context(),
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
         self._probe, self._answer, known = self._ask(self._connect)
         # Whether the server is known to hold this model. If not, a resume may yet show it.
         self._is_ours = known or self._compare(self._answer)[1] >= _SAME_MODEL
@@ -103,7 +106,7 @@ class Engine(ABC):
             self.update_weights()
 
         def sample(prompt: str | list[int], seed: int) -> Reply:
-            return self._sample(prompt, n, max_tokens, self._policy.temperature, seed)
+            return self._sample(prompt, max_tokens, seed, n=n, temperature=self._policy.temperature)
 
         def sample_all() -> list[Rollout]:
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -177,7 +180,7 @@ class Engine(ABC):
         return scores.logprobs[: len(self._probe) - 1], agreement
 
     def _answer_to(self, probe: list[int]) -> Reply:
-        return self._sample(probe, n=1, max_tokens=4, temperature=1.0, seed=0)
+        return self._sample(probe, 4)
 
     def _new_folder(self) -> Path:
         parent = self._settings.weights_path or tempfile.gettempdir()
@@ -193,30 +196,22 @@ class Engine(ABC):
         return on_first_rank(requests)
 
     def _request(self, method: str, path: str, body: object = None, *, remedy: str) -> Any:
-        """The decoded reply. http.client follows neither a proxy nor a redirect."""
-        url = urllib.parse.urlsplit(self._settings.url)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(url.netloc, timeout=max(self._deadline - time.monotonic(), 1e-3))
+        url, left = self._settings.url + path, max(self._deadline - time.monotonic(), 1e-3)
+        headers = self._credentials()
         try:
-            content = None if body is None else json.dumps(body).encode()
-            connection.request(method, url.path + path, content, _HEADERS | self._credentials())
-            response = connection.getresponse()
-            text = response.read().decode(errors="replace")
-        except TimeoutError:
+            reply = self._client.request(method, url, json=body, headers=headers, timeout=left)
+        except httpx.TimeoutException:
             raise self._error(
                 f"did not answer {path} within {self._settings.timeout:g} s. Raise the engine's "
                 "timeout, or look in its log"
             ) from None
-        except (OSError, http.client.HTTPException) as error:
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise self._error(f"cannot be reached ({error}). Start it, or check the url") from None
-        finally:
-            connection.close()
-        try:
-            if response.status == 200:
-                return json.loads(text or "{}")
-        except ValueError:
-            pass
-        raise self._error(f"answered {path} with HTTP {response.status}: {text:.400}. {remedy}")
+        with suppress(ValueError):
+            if reply.status_code == 200:
+                return reply.json() if reply.content else {}
+        status = reply.status_code
+        raise self._error(f"answered {path} with HTTP {status}: {reply.text:.400}. {remedy}")
 
     def _rollouts(self, reply: Any) -> list[Rollout]:
         try:
@@ -242,8 +237,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _sample(
-        self, prompt: str | list[int], n: int, max_tokens: int, temperature: float, seed: int
-    ) -> Reply: ...
+        self, prompt: str | list[int], max_tokens: int, seed: int = 0, **sampling: Any
+    ) -> Reply:
+        """`sampling` has the keys that both servers share, in place of those of `SAMPLING`."""
 
     @abstractmethod
     def _load(self, folder: Path) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.utils import unwrap_model
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
@@ -58,14 +59,10 @@ class Piece(NamedTuple):
     view: torch.Tensor  # shares the model's memory
 
 
-def unwrap(chunk: Any) -> GPTModel:
-    return chunk if isinstance(chunk, GPTModel) else unwrap(chunk.module)
-
-
 def list_pieces(chunks: Sequence[Any], checkpoint: Checkpoint) -> list[Piece]:
     """This rank's pieces, checked against the checkpoint. The chunks may be wrapped."""
     pieces: list[Piece] = []
-    for chunk in map(unwrap, chunks):
+    for chunk in map(unwrap_model, chunks):
         biases = [item for item in chunk.named_buffers() if item[0].endswith(".expert_bias")]
         for name, weight in [*chunk.named_parameters(), *biases]:
             pieces += _pieces(chunk, checkpoint, name, weight.detach())

@@ -73,12 +73,10 @@ class Policy:
         plugin: Mapping[str, object] | ext.Config | None = None,
         timeout: float = 600,
     ) -> None:
-        given: dict[str, object] = dict(model=model, parallel=parallel or {}, dtype=dtype)
+        given: dict[str, object] = dict(model=model, parallel=parallel or {}, dtype=dtype, lr=lr)
         given |= dict(temperature=temperature, micro_batch_size=micro_batch_size)
         given |= dict(plugin=plugin or {}, timeout=timeout)
         self._setup = setup = load_settings(Setup, given)
-        if lr is not None:
-            _require_positive("lr", lr)
         world.join(setup.timeout)
         from megatron.core import parallel_state
 
@@ -86,15 +84,15 @@ class Policy:
 
         if parallel_state.model_parallel_is_initialized():
             raise MoeExtError("This process has a model already. Call close() on its policy first.")
-        self._closed, self._lr = False, lr
+        self._closed = False
         self._checkpoint = Checkpoint(setup.model)
         setup.parallel.check(self._checkpoint, dist.get_world_size())
         ext.apply_patches(None if plugin is None else setup.plugin)
         self.shape: ext.ModelShape = self._checkpoint.shape
         self.model: list[Any] = build_model(setup, self._checkpoint)
         self.optimizer: Any = None
-        if lr is not None:
-            self.model, self.optimizer = build_optimizer(self.model, lr)
+        if setup.lr is not None:
+            self.model, self.optimizer = build_optimizer(self.model, setup.lr)
 
     @property
     def moe(self) -> "ext.MoeHandle":
@@ -167,17 +165,15 @@ class Policy:
         quantized weights could explain is a warning, unless the `plugin` is `strict`.
         """
         parts = scores if isinstance(scores, Sequence) else [scores]
-        rollouts, rows = [], []
         for part in parts:
             _require_whole(part, "check")
-            ends = np.cumsum([len(item.token_ids) - item.prompt_length for item in part.rollouts])
-            for item, row in zip(part.rollouts, np.split(part.logprobs, ends[:-1]), strict=True):
-                if item.logprobs is not None:
-                    rollouts.append(item)
-                    rows.append(row)
+        scored = [item for part in parts for item in part.rollouts]
+        rollouts = [item for item in scored if item.logprobs is not None]
         if not rollouts:
             raise MoeExtError("The rollouts have no logprobs. Ask the engine for them.")
-        logprobs, mode = np.concatenate(rows), parts[0].mode
+        generated = [len(item.token_ids) - item.prompt_length for item in scored]
+        known = np.repeat([item.logprobs is not None for item in scored], generated)
+        logprobs, mode = np.concatenate([part.logprobs for part in parts])[known], parts[0].mode
         shares = [part.report.metrics().get("moe/agreement", math.nan) for part in parts]
         findings = verdict.judge(
             rollouts,
@@ -281,7 +277,7 @@ class Policy:
         parallel_state.destroy_model_parallel()
 
     def _state(self, experiment: Mapping[str, object] | None) -> saving.State:
-        settings = {"temperature": self.temperature, "lr": self._lr, **(experiment or {})}
+        settings = {"temperature": self.temperature, "lr": self._setup.lr, **(experiment or {})}
         optimizer = self._require_optimizer()
         return saving.State(self.model, optimizer, self.moe, self._setup, settings)
 

@@ -1,119 +1,146 @@
-"""Starting a job's ranks with torchrun, and passing on what they report."""
+"""Starting a job's ranks, and passing on what they report."""
 
-import json
+import contextlib
+import logging
+import multiprocessing
 import os
-import pickle
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
+import threading
+import time
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.errors import MoeExtError, naming, require_megatron
-from megatron_moe_ext.files import require_writable
-from megatron_moe_ext.launcher.checkpoint import Checkpoint
+import click
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.files import write_file
+from megatron_moe_ext.launcher import compare, train, world
 from megatron_moe_ext.launcher.settings import Job, TrainJob
 
-Event = dict[str, Any]
+OnEvent = Callable[[dict[str, Any]], None]
 
 
-class RankFailure(RuntimeError):
-    """A rank stopped for another reason than bad input."""
-
-
-def launch(jobs: Sequence[Job], on_event: Callable[[Event], None], *, cpu_ok: bool = False) -> None:
+def launch(jobs: Sequence[Job], on_event: OnEvent, *, cpu_ok: bool = False) -> None:
     """Run `jobs`, which share one layout, in order. Under torchrun, act as one of its ranks.
 
     `cpu_ok` allows the CPU on a machine that has too few GPUs.
     """
-    require_megatron()
     layout, is_rank = jobs[0].parallel, "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
     ranks = int(os.environ["WORLD_SIZE"]) if is_rank else layout.ranks or layout.min_ranks
     for job in jobs:
-        _preflight(job, ranks)
+        job.check(ranks)
     if is_rank:
-        from megatron_moe_ext.launcher.worker import run_rank
-
-        return run_rank(jobs, on_event)
+        return _run(jobs, on_event, "env://")
 
     on_event({"event": "progress", "text": "Loading the model", "done": 0, "total": None})
-    import torch
-
-    environment = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)), **os.environ}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    # The ranks meet in files, because torch's TCP store listens on all interfaces.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     if 0 < (gpus := torch.cuda.device_count()) < ranks:
         if not cpu_ok:
             raise MoeExtError(
                 f"This layout needs {ranks} GPUs, and there are {gpus}. Choose a smaller one, or "
                 "set CUDA_VISIBLE_DEVICES= (empty) to run on the CPU."
             )
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="moe-ext-") as folder:
-        (Path(folder) / "jobs.pickle").write_bytes(pickle.dumps(jobs))
-        _torchrun(Path(folder), ranks, environment, on_event)
+        _start(jobs, on_event, ranks, Path(folder))
 
 
-def _preflight(job: Job, ranks: int) -> None:
-    job.parallel.check(checkpoint := Checkpoint(job.model), ranks)
-    if not isinstance(job, TrainJob):
-        job.load_rollouts()
-        return
-    (job.load_rollouts if job.engine is None else job.load_task)()
-    if job.checkpoint_path is not None:
-        require_writable(job.checkpoint_path)
-    if job.export is not None:
-        with naming("export"):
-            _check_export(job, job.export, checkpoint)
+def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> None:
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=ranks,
+        max_restarts=0,
+        run_id="moe-ext",
+        rdzv_backend="c10d",
+        rdzv_endpoint=str(folder / "agent"),
+        rdzv_configs={"store_type": "file"},
+        local_addr="127.0.0.1",
+        logs_specs=DefaultLogsSpecs(str(folder)),
+    )
+    events, sender = multiprocessing.Pipe(duplex=False)
 
+    def listen() -> None:
+        with events, contextlib.suppress(EOFError, OSError):
+            for event in iter(events.recv, None):
+                on_event(event)
 
-def _check_export(job: TrainJob, folder: Path, checkpoint: Checkpoint) -> None:
-    """It is written at the end, when a failure would cost the whole run."""
-    from megatron_moe_ext.launcher.folders import require_empty
-
-    plugin = job.plugin
-    others = [job.checkpoint_path, plugin.run_log_path, plugin.statistics_path, plugin.dump_path]
-    others.append(plugin.placement.path if plugin.placement else None)
-    others.append(job.engine.weights_path if job.engine else None)
-    if any(path and path.resolve().is_relative_to(folder.resolve()) for path in others):
-        raise MoeExtError(f"another output goes to {folder}. Give each its own folder.")
-    require_writable(folder)
-    require_empty(folder)
-    size = sum(tensor.size for tensor in checkpoint.tensors.values())
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise MoeExtError(
-            f"the weights need {size:,} bytes, and {folder} has room for {free:,}. Free some space."
-        )
-
-
-def _torchrun(
-    folder: Path, ranks: int, environment: dict[str, str], on_event: Callable[[Event], None]
-) -> None:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    environment["TMPDIR"] = str(folder)  # so that a killed rank leaves no weights behind
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [f"--log-dir={folder}", "-m", "megatron_moe_ext.launcher.worker", str(folder)]
-    with open(folder / "log", "w") as log:
-        torchrun = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
-    # Being terminated must take the ranks down too.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    (listener := threading.Thread(target=listen, daemon=True)).start()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    logging.disable()  # or torch would report a failure again, at length
     try:
-        for line in torchrun.stdout or ():
-            if line.startswith(b'{"event"'):
-                on_event(json.loads(line))
-        torchrun.wait()
+        elastic_launch(config, _spawned)(jobs, sender, folder)
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError:
+        # The first failure is the cause. The others lost their peer.
+        for path in sorted(folder.glob("failure-*")):
+            kind = MoeExtError if path.suffix == ".input" else click.ClickException
+            raise kind(path.read_text()) from None
+        tail = "".join(log.read_text(errors="replace") for log in folder.glob("log"))[-3000:]
+        message = f"A rank died without a message. Was it out of memory?\n{tail}"
+        raise click.ClickException(message) from None
     finally:
-        torchrun.terminate()
-        torchrun.communicate()
-        signal.signal(signal.SIGTERM, previous)
-    if torchrun.returncode == 0:
-        return
-    # The first failure is the cause. The others lost their peer.
-    for path in sorted(folder.glob("*.failure")):
-        failure = json.loads(path.read_text())
-        raise (MoeExtError if failure["bad_input"] else RankFailure)(failure["message"])
-    tail = (folder / "log").read_text(errors="replace")[-3000:]
-    raise RankFailure(f"A rank died without a message. Was it out of memory?\n{tail}")
+        logging.disable(logging.NOTSET)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        with sender, contextlib.suppress(OSError):
+            sender.send(None)
+        listener.join()
+
+
+def _spawned(jobs: Sequence[Job], events: Connection, folder: Path) -> None:
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    tempfile.tempdir = str(folder)  # so that a killed rank leaves no weights behind
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait for a collective
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
+    try:
+        _run(jobs, events.send, f"file://{folder}/store")
+    except Exception as error:
+        kind, message = "input", str(error)
+        if not isinstance(error, MoeExtError):
+            kind, message = "crash", f"Rank {os.environ['RANK']} failed.\n{traceback.format_exc()}"
+        write_file(folder / f"failure-{time.time_ns()}.{kind}", message.encode(errors="replace"))
+        os._exit(1)  # a normal exit would wait for collectives that never finish
+
+
+def _run(jobs: Sequence[Job], on_event: OnEvent, store: str) -> None:
+    """One rank. Only rank 0 sees events, and whatever libraries print goes to stderr."""
+    stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+
+    def emit(event: str, **fields: Any) -> None:
+        if os.environ["RANK"] == "0":
+            with contextlib.redirect_stdout(stdout):
+                on_event({"event": event, **fields})
+
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("default", MoeExtWarning)
+    warnings.showwarning = lambda message, category, *_, **__: (
+        emit("note", text=f"Warning: {message}") if category is MoeExtWarning else None
+    )
+    if not torch.cuda.is_available():
+        emit("note", text="Not using a GPU: running Megatron on the CPU, over gloo.")
+    world.join(jobs[0].timeout, store)
+    for job in jobs:
+        if isinstance(job, TrainJob):
+            train.run(job, emit)
+        else:
+            compare.run(job, emit)
+    dist.destroy_process_group()
+    sys.stdout = stdout

@@ -4,8 +4,10 @@ import dataclasses
 import math
 import os
 import re
+import shutil
 import urllib.parse
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -14,7 +16,7 @@ from pydantic.dataclasses import dataclass
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.files import PathLike, local_path
+from megatron_moe_ext.files import PathLike, local_path, require_writable
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.task import Reward, import_reward, read_prompts
 from megatron_moe_ext.rollouts.readers.read import read_rollouts
@@ -89,6 +91,7 @@ class Setup:
     model: LocalPath
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
     dtype: Literal["fp32", "bf16"] = "fp32"
+    lr: _Positive | None = None
     temperature: Annotated[float, pydantic.Field(ge=0.01, le=100)] = 1.0  # divides the logits
     micro_batch_size: Annotated[Size, pydantic.Field(le=4096)] = 2
     plugin: Config = dataclasses.field(default_factory=Config)
@@ -125,6 +128,15 @@ class Job(Setup):
     ] = dataclasses.field(default_factory=list)
     max_k3: _Positive = MAX_K3  # for the verdict on the engine's log-probs
 
+    def check(self, ranks: int) -> None:
+        """Find bad input before any rank starts."""
+        self.parallel.check(Checkpoint(self.model), ranks)
+        self._check_data()
+
+    def _check_data(self) -> None:
+        if name := next((x.name for x in self.load_rollouts() if x.logprobs is None), None):
+            raise MoeExtError(f"{name} has no logprobs. Ask the engine for them.")
+
     def load_rollouts(self) -> list[Rollout]:
         checkpoint = Checkpoint(self.model)
         shape = checkpoint.shape
@@ -132,13 +144,7 @@ class Job(Setup):
         if all(len(rollout.token_ids) == rollout.prompt_length for rollout in rollouts):
             raise MoeExtError("The rollouts hold no generated token. Pass some that do.")
         check_rollouts(rollouts, checkpoint)
-        for rollout in rollouts:
-            self._check_rollout(rollout)
         return rollouts
-
-    def _check_rollout(self, rollout: Rollout) -> None:
-        if rollout.logprobs is None:
-            raise MoeExtError(f"{rollout.name} has no logprobs. Ask the engine for them.")
 
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
@@ -176,14 +182,10 @@ class TrainJob(Job):
     max_tokens: Size = 256
     seed: Count = 0
 
-    @pydantic.field_validator("mode", mode="before")
-    @classmethod
-    def _off(cls, mode: object) -> object:
-        return "off" if str(mode).lower() in ("false", "no", "off") else mode
-
     def __post_init__(self) -> None:
-        live = [bool(value) for value in (self.engine, self.prompts, self.reward)]
-        if live != [not self.rollouts] * 3:
+        if any(
+            bool(key) == bool(self.rollouts) for key in (self.engine, self.prompts, self.reward)
+        ):
             raise ValueError("give either rollouts, or all of engine, prompts and reward.")
         if self.engine and self.batch_size:
             raise ValueError("batch_size is for saved rollouts. Set prompts_per_step instead.")
@@ -199,9 +201,31 @@ class TrainJob(Job):
         vocab_size = Checkpoint(self.model).gpt["vocab_size"]
         return read_prompts(self.prompts, vocab_size), import_reward(self.reward)
 
-    def _check_rollout(self, rollout: Rollout) -> None:
-        if rollout.reward is None:
-            raise MoeExtError(f'{rollout.name} has no reward. Add a "reward" to every record.')
+    def _check_data(self) -> None:
+        if self.engine is not None:
+            self.load_task()
+        elif name := next((x.name for x in self.load_rollouts() if x.reward is None), None):
+            raise MoeExtError(f'{name} has no reward. Add a "reward" to every record.')
+        if self.checkpoint_path is not None:
+            require_writable(self.checkpoint_path)
+        if self.export is not None:
+            self._check_export(self.export)
+
+    def _check_export(self, folder: Path) -> None:
+        """It is written at the end, when a failure would cost the whole run."""
+        from megatron_moe_ext.launcher.folders import require_empty
+
+        plugin = self.plugin
+        others = [self.checkpoint_path, plugin.run_log_path, plugin.statistics_path]
+        others += [plugin.dump_path, plugin.placement.path if plugin.placement else None]
+        others.append(self.engine.weights_path if self.engine else None)
+        if any(path and path.resolve().is_relative_to(folder.resolve()) for path in others):
+            raise MoeExtError(f"export: another output goes to {folder}. Give each its own folder.")
+        require_writable(folder)
+        require_empty(folder)
+        size = sum(tensor.size for tensor in Checkpoint(self.model).tensors.values())
+        if (free := shutil.disk_usage(folder).free) < size:
+            raise MoeExtError(f"export needs {size:,} bytes, and {folder} has room for {free:,}.")
 
 
 def read_train_job(path: PathLike) -> TrainJob:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_moe_ext.launcher.engine import NO_ROUTES, WHOLE_DISTRIBUTION, Engine, Reply
+from megatron_moe_ext.launcher.engine import NO_ROUTES, SAMPLING, Engine, Reply
 
 _KEY = "SGLANG_ADMIN_API_KEY"
 _SAME_KEY = f"Start it with --admin-api-key KEY, and set {_KEY} to the same key"
@@ -35,8 +35,8 @@ class SGLang(Engine):
             raise self._error(NO_ROUTES)
         if self._policy.temperature != 1:
             # This top-p leaves only the likeliest token. A top-k of 1 would ignore the temperature.
-            cold, hot = (self._sample([0], 1, 1, t, 0, top_p=1e-9).rollouts[0] for t in (0.5, 2.0))
-            if np.allclose(np.asarray(cold.logprobs), np.asarray(hot.logprobs), atol=1e-3):
+            replies = [self._sample([0], 1, temperature=t, top_p=1e-9) for t in (0.5, 2.0)]
+            if np.ptp([np.asarray(reply.rollouts[0].logprobs) for reply in replies]) < 1e-3:
                 raise self._error(
                     "gives log-probs from before the temperature. Start it without "
                     "SGLANG_RETURN_ORIGINAL_LOGPROB, or sample at temperature 1"
@@ -45,20 +45,13 @@ class SGLang(Engine):
 
     def _answer_to(self, probe: list[int]) -> Reply:
         """Greedy, so that the same weights give the same answer without a seed."""
-        return self._sample(probe, n=1, max_tokens=4, temperature=1.0, seed=0, top_k=1)
+        return self._sample(probe, 4, top_k=1)
 
     def _sample(
-        self,
-        prompt: str | list[int],
-        n: int,
-        max_tokens: int,
-        temperature: float,
-        seed: int,
-        **more: Any,
+        self, prompt: str | list[int], max_tokens: int, seed: int = 0, **sampling: Any
     ) -> Reply:
-        sampling = {"n": n, "max_new_tokens": max_tokens, "temperature": temperature}
         # No seed is sent: seeded sampling ends a server that lacks the compiled kernels.
-        sampling |= WHOLE_DISTRIBUTION | more
+        sampling = SAMPLING | sampling | {"max_new_tokens": max_tokens}
         field = "text" if isinstance(prompt, str) else "input_ids"
         body = {field: prompt, "sampling_params": sampling, **_WANTED}
         remedy = "Check the prompts and max_tokens, or look in its log"

@@ -18,7 +18,7 @@ Log = dict[str, float]
 
 
 def run(job: TrainJob, emit: Emit) -> None:
-    policy = Policy(**job.policy_arguments(), lr=job.lr)
+    policy = Policy(**job.policy_arguments())
     (_on_saved_rollouts if job.engine is None else _on_live_engine)(job, policy, emit)
     policy.close()
 

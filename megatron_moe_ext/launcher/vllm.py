@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.launcher.engine import NO_ROUTES, WHOLE_DISTRIBUTION, Engine, Reply
+from megatron_moe_ext.launcher.engine import NO_ROUTES, SAMPLING, Engine, Reply
 
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
 
@@ -22,7 +22,7 @@ class VLLM(Engine):
         self._reset_cache()
         if self._policy.temperature != 1:
             # With one token left to choose from, only a processed log-prob is 0.
-            [rollout] = self._sample([0], 1, 4, 1.0, 0, top_k=1).rollouts
+            [rollout] = self._sample([0], 4, top_k=1).rollouts
             if rollout.logprobs is None or rollout.logprobs.any():
                 raise self._error(
                     "gives log-probs from before the temperature. Start it with --logprobs-mode "
@@ -31,16 +31,10 @@ class VLLM(Engine):
         return longest
 
     def _sample(
-        self,
-        prompt: str | list[int],
-        n: int,
-        max_tokens: int,
-        temperature: float,
-        seed: int,
-        **more: Any,
+        self, prompt: str | list[int], max_tokens: int, seed: int = 0, **sampling: Any
     ) -> Reply:
-        body: dict[str, Any] = {"model": self._name, "prompt": prompt, "n": n, "seed": seed}
-        body |= {"max_tokens": max_tokens, "temperature": temperature, **WHOLE_DISTRIBUTION, **more}
+        body = {"model": self._name, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
+        body |= SAMPLING | sampling
         body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
         remedy = "Check the prompts and max_tokens, or look in its log"
         reply = self._request("POST", "/v1/completions", body, remedy=remedy)

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.families import OTHER_MODELS
-from megatron_moe_ext.launcher.names import EMBEDDING, HEAD, list_pieces, unwrap
+from megatron_moe_ext.launcher.names import EMBEDDING, HEAD, list_pieces
 from megatron_moe_ext.launcher.world import failing_together, from_every_rank
 
 
@@ -25,7 +25,7 @@ def load_weights(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
         part: torch.Tensor = file(checkpoint.tensors[name].path).get_slice(name)[index]
         return part
 
-    tied = unwrap(chunks[0]).share_embeddings_and_output_weights
+    tied = checkpoint.gpt["share_embeddings_and_output_weights"]
     with failing_together():
         pieces = list_pieces(chunks, checkpoint)
         for name, _, index, view in pieces:

@@ -15,7 +15,7 @@ from megatron_moe_ext.errors import MoeExtError
 T = TypeVar("T")
 
 
-def join(timeout: float) -> None:
+def join(timeout: float, store: str = "env://") -> None:
     """Choose the device and start `torch.distributed`, unless the caller has done so."""
     if not (gpu := torch.cuda.is_available()):
         cpu.enable()
@@ -26,7 +26,9 @@ def join(timeout: float) -> None:
     if gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # fp32 must mean fp32
-    dist.init_process_group("nccl" if gpu else "gloo", timeout=datetime.timedelta(seconds=timeout))
+    size, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+    wait = datetime.timedelta(seconds=timeout)
+    dist.init_process_group("nccl" if gpu else "gloo", store, wait, size, rank)
 
 
 def from_every_rank(value: T) -> list[T]:

@@ -1,9 +1,10 @@
-"""`moe-ext demo`, `replay` and `train` as a user starts them, with real torchrun."""
+"""`moe-ext demo`, `replay` and `train` as a user starts them, with ranks of their own."""
 
 import dataclasses
 import gzip
 import json
 import shutil
+import signal
 
 import psutil
 import pytest
@@ -115,14 +116,33 @@ def test_one_ranks_error_ends_the_launch_with_its_message(tmp_path):
     assert f"has no tensor {name}.up_proj.weight" in err.splitlines()[-1]
 
 
+def ranks_of(process):
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_a_launch_listens_on_loopback_and_a_signal_leaves_nothing_behind(stop, tmp_path):
+    (tmp_path / "long.yaml").write_text(CONFIG + "batch_size: 2\nsteps: 99999\nparallel: {ep: 2}")
+    process = commands.start(*MOE_EXT, "train", tmp_path / "long.yaml", TMPDIR=tmp_path)
+    assert process.stdout.readline().startswith("step 0")
+    workers = ranks_of(process)
+    sockets = [x for one in [psutil.Process(process.pid), *workers] for x in one.net_connections()]
+    process.send_signal(stop)
+    _, err = commands.finish(process, code=128 + stop)
+    assert {x.laddr.ip for x in sockets if x.status == "LISTEN"} == {"127.0.0.1"}
+    assert len(workers) == 2 and not psutil.wait_procs(workers, timeout=10)[1]
+    assert "Traceback" not in err and not list(tmp_path.glob("moe-ext-*"))
+
+
 @pytest.mark.slow
 def test_a_killed_rank_ends_the_launch_and_the_run_resumes(tmp_path):
     settings = f"lr: 1e-3\nbatch_size: 8\ncheckpoint_path: {tmp_path}\ncheckpoint_interval: 1\n"
     (tmp_path / "long.yaml").write_text(CONFIG + settings + "steps: 100000\nparallel: {ep: 2}")
     process = commands.start(*MOE_EXT, "train", tmp_path / "long.yaml")
     assert [process.stdout.readline()[:6] for _ in range(2)] == ["step 0", "step 1"]
-    [torchrun] = psutil.Process(process.pid).children()
-    workers = torchrun.children()
+    workers = ranks_of(process)
     workers[-1].kill()
     _, err = commands.finish(process, code=1)
     assert "Error: Rank" in err or "Error: A rank died" in err
@@ -146,6 +166,7 @@ def refusal(*arguments):
         ("learning_rate: 1", "learning_rate"),
         ("plugin: {spare_experts: 1}", "spare_experts_per_rank"),
         ("mode: r4", "mode"),
+        ("mode: false", "'off'"),
         ("temperature: 0", "temperature"),
         ("max_k3: 0", "max_k3"),
         ("lr: fast", "lr"),

@@ -4,6 +4,7 @@ import dataclasses
 import http.client
 import json
 import math
+import os
 import shutil
 import socket
 import warnings
@@ -139,6 +140,7 @@ def test_each_fault_gives_every_rank_the_same_error(url):
         down: "cannot be reached",
         f"{url}/slow": "did not answer /v1/models within 0.5 s",
         f"{url}/elsewhere": "HTTP 404",
+        f"{url}/moved": "HTTP 307",
         f"{url}/no-routes": "--enable-return-routed-experts",
         f"{url}/no-details": "--enable-prompt-tokens-details",
         f"{url}/no-dev-mode": "VLLM_SERVER_DEV_MODE=1",
@@ -156,6 +158,7 @@ def test_each_fault_gives_every_rank_the_same_error(url):
     }
 
     def errors():
+        os.environ.update(http_proxy=down, all_proxy=down, no_proxy="")  # which it must not use
         policy = Policy(MODEL, parallel={"ep": 2}, lr=1e-5)
 
         def run(address):

@@ -20,7 +20,7 @@ import transformers
 
 NAME, BLOCK = "qwen3moe_dense0", 32
 FAULTS = ["no-reload", "no-reset", "no-routes", "no-details", "no-dev-mode", "busy", "slow"]
-FAULTS += ["other-model", "spoilt-reload", "processed", "remote"]
+FAULTS += ["other-model", "spoilt-reload", "processed", "remote", "moved"]
 
 
 class Engine:
@@ -121,6 +121,10 @@ class _Handler(BaseHTTPRequestHandler):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = next((name for name in FAULTS if self.path.startswith(f"/{name}/")), None)
         path = self.path.removeprefix(f"/{fault}")
+        if fault == "moved":
+            self.send_response(307)
+            self.send_header("Location", path)
+            return self.end_headers()
         time.sleep(5 if fault == "slow" else 0)
         with self.server.lock:
             status, reply = self.server.engine.answer(path, json.loads(content or "null"), fault)
