@@ -72,6 +72,7 @@ def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> 
         local_addr="127.0.0.1",
         logs_specs=DefaultLogsSpecs(str(folder)),
     )
+    (folder / "log").touch()
     events, sender = multiprocessing.Pipe(duplex=False)
 
     def listen() -> None:
@@ -91,7 +92,7 @@ def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> 
         for path in sorted(folder.glob("failure-*")):
             kind = MoeExtError if path.suffix == ".input" else click.ClickException
             raise kind(path.read_text()) from None
-        tail = "".join(log.read_text(errors="replace") for log in folder.glob("log"))[-3000:]
+        tail = (folder / "log").read_text(errors="replace")[-3000:]
         message = f"A rank died without a message. Was it out of memory?\n{tail}"
         raise click.ClickException(message) from None
     finally:
@@ -104,7 +105,7 @@ def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> 
 
 
 def _spawned(jobs: Sequence[Job], events: Connection, folder: Path) -> None:
-    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND), 2)
     tempfile.tempdir = str(folder)  # so that a killed rank leaves no weights behind
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait for a collective
     if "OMP_NUM_THREADS" not in os.environ:

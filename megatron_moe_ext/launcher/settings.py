@@ -183,9 +183,7 @@ class TrainJob(Job):
     seed: Count = 0
 
     def __post_init__(self) -> None:
-        if any(
-            bool(key) == bool(self.rollouts) for key in (self.engine, self.prompts, self.reward)
-        ):
+        if bool(self.rollouts) in map(bool, (self.engine, self.prompts, self.reward)):
             raise ValueError("give either rollouts, or all of engine, prompts and reward.")
         if self.engine and self.batch_size:
             raise ValueError("batch_size is for saved rollouts. Set prompts_per_step instead.")

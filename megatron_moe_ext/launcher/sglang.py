@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from megatron_moe_ext.launcher.engine import NO_ROUTES, SAMPLING, Engine, Reply
 
 _KEY = "SGLANG_ADMIN_API_KEY"
@@ -28,20 +26,9 @@ class SGLang(Engine):
         info = self._request("GET", "/server_info", remedy=remedy)
         try:
             self._source = info["served_model_name"]  # its --model-path, unless it was renamed
-            longest, routed = int(info["max_req_input_len"]), info["enable_return_routed_experts"]
+            return int(info["max_req_input_len"]) - 1
         except (LookupError, TypeError):
             raise self._error(f"does not describe itself as SGLang does. {remedy}") from None
-        if not routed:
-            raise self._error(NO_ROUTES)
-        if self._policy.temperature != 1:
-            # This top-p leaves only the likeliest token. A top-k of 1 would ignore the temperature.
-            replies = [self._sample([0], 1, temperature=t, top_p=1e-9) for t in (0.5, 2.0)]
-            if np.ptp([np.asarray(reply.rollouts[0].logprobs) for reply in replies]) < 1e-3:
-                raise self._error(
-                    "gives log-probs from before the temperature. Start it without "
-                    "SGLANG_RETURN_ORIGINAL_LOGPROB, or sample at temperature 1"
-                )
-        return longest - 1
 
     def _answer_to(self, probe: list[int]) -> Reply:
         """Greedy, so that the same weights give the same answer without a seed."""
@@ -62,8 +49,8 @@ class SGLang(Engine):
             whole = all(sample["meta_info"]["routed_experts"] for sample in samples)
         except (LookupError, TypeError, ValueError):
             whole = False
-        if not whole:  # as after an abort
-            raise self._error(f"sent no completion with routes: {reply!r:.200}. Look in its log")
+        if not whole:
+            raise self._error(f"{NO_ROUTES}, or look in its log for an abort: {reply!r:.200}")
         texts = [sample.get("text", "") for sample in samples]
         return Reply(self._rollouts(samples), texts, cached)
 

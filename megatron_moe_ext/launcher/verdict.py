@@ -53,8 +53,9 @@ def describe(finding: Any, rollouts: Sequence[ext.Rollout]) -> str:
     if finding["cause"] == "temperature":
         remedy = (
             f"If they were sampled at {finding['temperature']:g}, set temperature to that. If not, "
-            "ask the engine for log-probs from after the temperature (vLLM's "
-            "logprobs_mode=processed_logprobs), or take the logprobs out of saved rollouts."
+            "take the logprobs out of saved rollouts, or have the engine include the temperature: "
+            "vLLM with --logprobs-mode processed_logprobs, and SGLang without "
+            "SGLANG_RETURN_ORIGINAL_LOGPROB."
         )
     return (
         f"the engine's log-probs are not the trainer's in {len(finding['rollouts'])} of "

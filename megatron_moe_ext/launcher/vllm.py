@@ -20,14 +20,6 @@ class VLLM(Engine):
         except (LookupError, TypeError):
             raise self._error(f"lists no model as vLLM does. {remedy}") from None
         self._reset_cache()
-        if self._policy.temperature != 1:
-            # With one token left to choose from, only a processed log-prob is 0.
-            [rollout] = self._sample([0], 4, top_k=1).rollouts
-            if rollout.logprobs is None or rollout.logprobs.any():
-                raise self._error(
-                    "gives log-probs from before the temperature. Start it with --logprobs-mode "
-                    "processed_logprobs, or sample at temperature 1"
-                )
         return longest
 
     def _sample(

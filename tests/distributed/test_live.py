@@ -119,7 +119,7 @@ def first_token(record, token_ids, text):
 
 
 def one_step(policy, engine, reward=first_token):
-    rollouts = engine.generate(PROMPTS, reward, n=4, max_tokens=4, seed=policy.moe.step_number)
+    rollouts = engine.generate(PROMPTS, reward, n=4, max_tokens=6, seed=policy.moe.step_number)
     old = policy.score(rollouts)
     gap = policy.check(old)["max_logprob_gap"]
     policy.train(old, advantages(rollouts))
@@ -217,8 +217,8 @@ def test_a_server_of_another_model_keeps_its_weights(tmp_path):
 def test_a_temperature_and_a_step_that_moves_nothing(url):
     def run():
         warnings.simplefilter("error", ext.MoeExtWarning)
-        policy = Policy(MODEL, lr=1e-4, temperature=0.7)
-        assert "--logprobs-mode processed_logprobs" in error_of(VLLM, url, policy)
+        policy = Policy(MODEL, lr=1e-4, temperature=0.5)
+        assert "--logprobs-mode processed_logprobs" in error_of(one_step, policy, VLLM(url, policy))
         engine = VLLM(f"{url}/processed/v1/", policy)
         engine.update_weights()
         gap = one_step(policy, engine, lambda *_: np.float32(1))  # equal rewards teach nothing

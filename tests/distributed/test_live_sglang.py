@@ -12,7 +12,6 @@ from tests.support import data, ranks, server
 # isort: split
 import numpy as np
 import pytest
-import torch
 
 from megatron_moe_ext.launcher import Policy, SGLang, train
 from megatron_moe_ext.launcher.settings import EngineSettings
@@ -28,8 +27,7 @@ class StandIn(server.Engine):
             return 200, self.requests
         self.requests.append({"path": path, "body": body})
         if path == "/server_info":
-            info = {"served_model_name": self.root, "max_req_input_len": 506}
-            return 200, info | {"enable_return_routed_experts": fault != "no-routes"}
+            return 200, {"served_model_name": self.root, "max_req_input_len": 506}
         if path == "/generate":
             samples = self.generate(body["input_ids"], body["sampling_params"], fault)
             return 200, samples if len(samples) > 1 else samples[0]
@@ -46,15 +44,10 @@ class StandIn(server.Engine):
         raw = fault == "raw" or sampling["top_k"] == 1
         request = {"prompt": prompt, "max_tokens": sampling["max_new_tokens"], **sampling}
         request["seed"] = len(self.requests)
-        if sampling["top_p"] < 1e-6:
-            request["top_k"] = 1
         reply = self.complete(request, None if raw else "processed")
         samples = []
         for choice in reply["choices"]:
             tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-            if sampling["top_p"] < 1e-6 and not raw:  # top-p does not change SGLang's log-probs
-                logits = self.forward(torch.tensor([prompt]), None)[0] / sampling["temperature"]
-                logprobs = [logits.log_softmax(1).max().item()]
             routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
             routes = routes[:, :, : 2 if fault == "other-model" else None].astype("<i4")
             meta = {
@@ -63,6 +56,8 @@ class StandIn(server.Engine):
                 "output_token_logprobs": [[*x, None] for x in zip(logprobs, tokens, strict=True)],
                 "routed_experts": base64.b64encode(routes.tobytes()).decode(),
             }
+            if fault == "no-routes":
+                del meta["routed_experts"]
             samples.append(
                 {"text": "", "output_ids": tokens, "prompt_token_ids": prompt, "meta_info": meta}
             )
