@@ -37,7 +37,7 @@ NO_ROUTES = "returns no routes. Start it with --enable-return-routed-experts"
 _REQUESTS_AT_ONCE = 256
 _PROBE_TOKENS = 130  # A prefix cache holds whole blocks, of up to 128 tokens.
 _MOVED = 1e-4  # the median change in the trainer's log-probs that an engine in bf16 must show
-_SAME_MODEL = 0.7  # the least agreement on the probe that is put down to rounding or quantization
+_SAME_MODEL = 0.5  # Quantization leaves more agreement than this, and an unrelated model none.
 
 
 @dataclasses.dataclass
@@ -75,9 +75,9 @@ class Engine(ABC):
             verify=ssl.create_default_context(),
             limits=httpx.Limits(max_keepalive_connections=0),
         )
-        self._probe, self._answer, known = self._ask(self._connect)
-        # Whether the server is known to hold this model. If not, a resume may yet show it.
-        self._is_ours = known or self._compare(self._answer)[1] >= _SAME_MODEL
+        self._probe, self._answer, self._is_ours = self._ask(self._connect)
+        self._first_agreement = self._compare(self._answer)[1]
+        self._is_ours |= self._first_agreement >= _SAME_MODEL  # or else a resume may yet show it
         self._trainers_answer: np.ndarray | None = None
 
     def generate(
@@ -146,10 +146,12 @@ class Engine(ABC):
             )
         [answer] = reply.rollouts
         logprobs, agreement = self._compare(answer)
-        if agreement < _SAME_MODEL:
+        # What it disagreed at first is its own rounding or quantization.
+        if 1 - agreement > 3 * (1 - self._first_agreement) + 0.1:
             raise self._error(
                 f"computes another model after the weight update: only {agreement:.0%} of its "
-                "routes are the trainer's. Look in its log. vLLM on a CPU needs --worker-cls"
+                f"routes are the trainer's, and {self._first_agreement:.0%} were at the start. "
+                "Look in its log. vLLM on a CPU needs --worker-cls"
             )
         unchanged = np.array_equal(np.asarray(answer.logprobs), np.asarray(self._answer.logprobs))
         if self._trainers_answer is None or not unchanged:

@@ -214,6 +214,20 @@ def test_a_server_of_another_model_keeps_its_weights(tmp_path):
         ranks.run(1, run, address)
 
 
+def test_a_coarsely_quantized_engine_takes_updates(monkeypatch):
+    class Quantized(server.Engine):
+        def load(self, folder):
+            super().load(folder)
+            for weight in self.model.parameters():
+                step = weight.data.abs().amax(-1, keepdim=True) / 7
+                weight.data = (weight.data / step).round() * step
+
+    monkeypatch.setattr(server, "Engine", Quantized)
+    with server.serving(MODEL) as url:
+        ranks.run(1, lambda: VLLM(url, Policy(MODEL)).update_weights())
+        assert "/collective_rpc" in {call["path"] for call in ask(url, "/requests")}
+
+
 def test_a_temperature_and_a_step_that_moves_nothing(url):
     def run():
         warnings.simplefilter("error", ext.MoeExtWarning)
