@@ -184,6 +184,10 @@ def test_the_step_names_each_fault(planted, parallel):
 
 @pytest.mark.slow
 def test_the_commands_name_each_fault(planted, tmp_path):
+    # The reader itself refuses MoE layers that come first, so these are shifted the other way.
+    later = changed(planted["A layer shift"], lambda ids, _: np.roll(ids, 2, 1))
+    planted = planted | {"A layer shift": later}
+
     def job(number, fault):
         path, model = tmp_path / f"{number}.safetensors", data.MODELS[QWEN]
         ext.save_rollouts(path, planted[fault])
@@ -201,7 +205,7 @@ def test_the_commands_name_each_fault(planted, tmp_path):
     for column, key in [(2, "diagnosis"), (3, "verdict")]:
         named = {fault: causes(result[key]["findings"]) for fault, result in results.items()}
         assert named == documented(column)
-    said = {"-": ": ok", "Frozen rows": "frozen rows", "The MoE layers come first": "MoE first"}
+    said = {"-": ": ok", "Frozen rows": "frozen rows", "A dense layer has routes": "is dense"}
     for fault, wanted in documented(1).items():
         arguments = ["check", str(todo[fault].rollouts[0]), "--model", str(todo[fault].model)]
         result = CliRunner().invoke(main, arguments)
