@@ -16,8 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.peers import only_modules, unpacked
 from megatron_moe_ext import Routes, layout
-from megatron_moe_ext.mcore.micro_batch import route_columns
-from megatron_moe_ext.mcore.model import Topology
+from megatron_moe_ext.mcore.model import Topology, route_columns
 from megatron_moe_ext.models.shape import ModelShape
 
 LENGTHS = [4096] * 8
@@ -29,8 +28,8 @@ RANK, LAYERS, SHARD = 5, range(12, 24), layout.Shard(2, 0, 2, 1)
 
 def _ours(routes: list[Routes]) -> torch.Tensor:
     rows = layout.Rows(layout.packed_index(LENGTHS, LENGTHS, SHARD), LENGTHS, SHARD)
-    columns = route_columns(routes, Topology(SHAPE, SHAPE, None), list(LAYERS))
-    return torch.from_numpy(rows.take(routes, columns))
+    columns = route_columns(routes, Topology(SHAPE, SHAPE, None, 4), list(LAYERS))
+    return torch.from_numpy(rows.take(routes, columns, SHAPE.topk))
 
 
 def run(peers: Path) -> list[tuple[str, str]]:

@@ -101,7 +101,7 @@ def _balancing_seconds(
     setup: Setup, size: tuple[int, int], turns: int, skews: list[float]
 ) -> tuple[np.ndarray, list[dict[str, float]]]:
     """For each power of Zipf's law in `skews`, without and with a spare slot: seconds, metrics."""
-    ext.apply_patches({"min_agreement": 0})
+    ext.apply_patches(training.UNCHECKED)
     rng, settings = np.random.default_rng(dist.get_rank()), setup.settings
     experts, handles = settings["num_moe_experts"], []
     noise = rng.gumbel(size=(*size, settings["num_layers"], experts))

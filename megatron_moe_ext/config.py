@@ -8,7 +8,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
-from megatron_moe_ext.diagnosis.causes import Cause
+from megatron_moe_ext.diagnosis.finding import Cause
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import local_path
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, LocalPath, Share, Size, load_settings
@@ -54,7 +54,8 @@ class Config:
             parse_step_range(self.statistics_steps)
 
 
-# Ranks must agree on these to reach the same plans.
+# Ranks must agree on these to stop together, and on the next to reach the same plans.
+ALARM_KEYS = ["min_agreement", "ignored_causes", "max_fallback_fraction", "strict"]
 BALANCING_KEYS = [
     "spare_experts_per_rank",
     "min_balancing_gain",

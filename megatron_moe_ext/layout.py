@@ -63,8 +63,13 @@ def _require_room(lengths: np.ndarray, room: np.ndarray) -> None:
         )
 
 
-def padded_index(lengths: Sequence[int], shape: tuple[int, int], shard: Shard) -> np.ndarray:
-    """The token index `[b, s]` of a right-padded batch whose `input_ids` have `shape` here."""
+def padded_index(
+    lengths: Sequence[int], shape: tuple[int, int], shard: Shard, left_padded: str | None = None
+) -> np.ndarray:
+    """The token index `[b, s]` of a padded batch whose `input_ids` have `shape` here.
+
+    `left_padded` says what ends at the right edge: "whole" sequences, or all "but the last" token.
+    """
     if len(lengths) != shape[0]:
         raise MoeExtError(
             f"Got {len(lengths)} sequences for a batch of {shape[0]}. Pass one per row, or "
@@ -74,7 +79,11 @@ def padded_index(lengths: Sequence[int], shape: tuple[int, int], shard: Shard) -
     width = shape[1] * shard.cp_size
     _require_room(length, np.full(len(length), width))
     _, position = _cp_slice(np.array([width]), shard)
-    return np.where(position < length[:, None], (length.cumsum() - length)[:, None] + position, -1)
+    if left_padded:
+        fed = np.minimum(length - (left_padded != "whole"), width)
+        position = position - (width - fed)[:, None]
+    inside = (position >= 0) & (position < length[:, None])
+    return np.where(inside, (length.cumsum() - length)[:, None] + position, -1)
 
 
 def cp_positions(spans: Sequence[int], shard: Shard) -> np.ndarray:
@@ -111,9 +120,10 @@ def packed_index(
     return np.where(position < np.minimum(length, held)[span], offset, -1)[None]
 
 
-def check_index(token_index: np.ndarray, lengths: Sequence[int], shard: Shard) -> None:
-    """Refuse a caller's token index that cannot describe sequences of these lengths."""
-    total = sum(lengths)
+def check_index(token_index: np.ndarray, sequences: Sequence[np.ndarray], shard: Shard) -> None:
+    """Refuse a caller's token index that cannot describe these sequences of token ids."""
+    bounds = np.cumsum([0, *map(len, sequences)])
+    total = bounds[-1]
     if token_index.dtype.kind not in "iu":
         raise MoeExtError(f"token_index holds {token_index.dtype} values. Pass integer offsets.")
     if token_index.size and (token_index.min() < -1 or token_index.max() >= total):
@@ -124,19 +134,36 @@ def check_index(token_index: np.ndarray, lengths: Sequence[int], shard: Shard) -
     uses = np.bincount(token_index[token_index >= 0].astype(np.int64), minlength=total)
     if (offset := _first(uses > 1)) is not None:
         raise MoeExtError(f"token_index holds offset {offset} twice. Use -1 for padding.")
-    needed = ~np.isin(np.arange(total), np.cumsum(lengths) - 1)
-    if shard.cp_size == 1 and (offset := _first(needed & (uses == 0))) is not None:
-        sequence = np.searchsorted(np.cumsum(lengths), offset, side="right")
-        raise MoeExtError(
-            f"token_index leaves out offset {offset}, in sequence {sequence}. Offsets count "
-            "all tokens of every sequence, and only a sequence's last token may be left out."
-        )
+    for i, tokens in enumerate(sequences if shard.cp_size == 1 else ()):
+        left_out = uses[bounds[i] : bounds[i + 1]][:-1] == 0
+        # A prompt may be fed once for several answers. Unknown tokens are all -1, and so match.
+        prefix = int(np.logical_and.accumulate(left_out).sum())
+        others = (j for j, other in enumerate(sequences) if len(other) and uses[bounds[j]])
+        if prefix and any(np.array_equal(sequences[j][:prefix], tokens[:prefix]) for j in others):
+            left_out[:prefix] = False
+        if (position := _first(left_out)) is not None:
+            raise MoeExtError(
+                f"token_index leaves out offset {bounds[i] + position}, in sequence {i}. Offsets "
+                "count all tokens of every sequence. Only its last token may be left out, and a "
+                "prefix that another sequence has too."
+            )
 
 
 class Rows:
-    """The token in each of a router's R rows."""
+    """The token in each of a router's R rows.
 
-    def __init__(self, token_index: np.ndarray, lengths: Sequence[int], shard: Shard) -> None:
+    Attributes:
+        padding_is_behind: Whether each sequence starts its row or span, and so sees no padding.
+    """
+
+    def __init__(
+        self,
+        token_index: np.ndarray,
+        lengths: Sequence[int],
+        shard: Shard,
+        padding_is_behind: bool = True,
+    ) -> None:
+        self.padding_is_behind = padding_is_behind
         size = token_index.shape[1] // shard.sp_size
         local = token_index[:, shard.sp_rank * size : (shard.sp_rank + 1) * size]
         self.offset: np.ndarray = local.T.astype(np.int64).ravel()
@@ -158,24 +185,46 @@ class Rows:
         sequence = np.searchsorted(self._bounds, offset, side="right") - 1
         return np.stack([sequence, offset - self._bounds[sequence]], axis=1)
 
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """`[R]`: each row's item of `values`, which has one for every token, and -1 for padding."""
+        return np.asarray(np.append(values, -1)[self.offset])
+
+    def uncut_places(self, shape: tuple[int, int], spans: Sequence[int] | None) -> list[np.ndarray]:
+        """`[R]`: each row's place in flattened token ids, for each uncut form that has `shape`."""
+        forms, count = [], len(self.lengths)
+        if shape[0] == count and shape[1] >= max(self.lengths):  # a sequence to a row
+            forms.append(np.arange(count) * shape[1])
+        elif shape[0] == 1:  # packed without padding, or with it
+            sizes = [sizes for sizes in (self.lengths, spans) if sizes and sum(sizes) == shape[1]]
+            forms += [np.cumsum([0, *part])[:count] for part in sizes]
+        moves = (
+            self.spread(np.repeat(starts - self._bounds[:-1], self.lengths)) for starts in forms
+        )
+        return [(self.offset + move) * self.real for move in moves]
+
     def expects_route(self) -> np.ndarray:
         """`[R]`: real rows but each sequence's last token, for which engines return no route."""
         last = np.zeros(self._bounds[-1] + 1, dtype=bool)
         last[self._bounds[1:] - 1] = True
         return self.real & ~last[self.offset]
 
-    def take(self, routes: Sequence[Routes], columns: Sequence[Sequence[int]]) -> np.ndarray:
+    def take(
+        self, routes: Sequence[Routes | None], columns: Sequence[Sequence[int]], topk: int
+    ) -> np.ndarray:
         """int16 `[L, K, R]`: the layer columns `columns[i]` of each `routes[i]`, in row order.
 
-        Padding, and cells without K distinct experts, are all -1.
+        Padding, sequences without routes and cells without K distinct experts, are all -1.
         """
-        layers, topk = len(columns[0]), routes[0].expert_ids.shape[2]
+        layers = len(columns[0])
         # Rows last: every later pass, here and on the device, then runs along contiguous memory.
         ids = np.empty((layers, topk, len(self.offset)), dtype=np.int16)
         ids[:, :, np.flatnonzero(~self.real)] = -1
         for i, rows, positions in self.sequences:
+            if (item := routes[i]) is None or not layers:
+                ids[:, :, _fast(rows)] = -1
+                continue
             wanted = np.array(columns[i])
-            span = routes[i].expert_ids[positions, wanted[0] : wanted[-1] + 1]
+            span = item.expert_ids[positions, wanted[0] : wanted[-1] + 1]
             ids[:, :, _fast(rows)] = span[:, _fast(wanted - wanted[0])].transpose(1, 2, 0)
         layer, row = np.divmod(np.flatnonzero(~has_route(ids, axis=1) & self.real), len(self.real))
         ids[layer, :, row] = -1

@@ -1,14 +1,14 @@
-"""Counting agreement, and finding where it is lower than rounding and drift explain.
+"""The counts by which replayed routes are compared with the router's own top-k.
 
-A *cell* is one token in one layer. A *count* is a last axis of 2: the cells whose replayed experts
-are the router's own top-k, and the replayed cells. A *segment* is the prompt or the generation.
+A *cell* is one token in one layer. It *agrees* if both sides have the same experts, and its
+*overlap* is the share of experts that they have in common. A *count* is a last axis of 3: the cells
+that agree, all cells, and the sum of their overlaps. A *segment* is the prompt or the generation.
 
 Shapes: N samples, M MoE layers, P parts of a segment, T tokens, C layer rows, K top-k, E experts.
 """
 
+import functools
 import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,12 @@ import numpy as np
 
 # A segment's parts are its quarters, and then its tokens that repeat the route before them.
 QUARTERS, PARTS = 4, 5
-# How far agreement may lie below that of its peers, as a share of the range above chance.
-_STEP_MARGIN = PROMPT_MARGIN = 0.15
-_LAYER_MARGIN = _PART_MARGIN = 0.25
-_SAMPLE_MARGIN = 0.35
+PROMPT_MARGIN = 0.15
+# The evidence that a stop needs, as -ln of a chance. docs/alarms.md derives it.
+PROOF = 28
+# Overlap, as a share of the way from chance to 1: what sound routes keep at least, on average, and
+# what is taken for those of other tokens.
+_SOUND, _FOREIGN = 0.9, 0.4
 
 
 def surprise(rate: Any, expected: Any, tokens: Any) -> Any:
@@ -36,6 +38,16 @@ def bar(tests: int) -> float:
     return math.log(max(tests, 1)) + 6
 
 
+def foreign_line(by_chance: Any) -> Any:
+    """The overlap below which routes are nearer to chance than to the router's own."""
+    return by_chance + _FOREIGN * (1 - by_chance)
+
+
+def against_sound(overlap: Any, by_chance: Any, tokens: Any) -> Any:
+    """The `surprise` of so low an overlap in sound routes."""
+    return surprise(1 - overlap, np.maximum((1 - _SOUND) * (1 - by_chance), 1e-9), tokens)
+
+
 def shares(counts: np.ndarray) -> np.ndarray:
     """The agreement of each count, NaN where nothing was replayed."""
     with np.errstate(invalid="ignore"):
@@ -44,7 +56,7 @@ def shares(counts: np.ndarray) -> np.ndarray:
 
 def share(counts: np.ndarray) -> float:
     """The agreement of all these counts together."""
-    return float(shares(counts.reshape(-1, 2).sum(axis=0)))
+    return float(shares(counts.reshape(-1, counts.shape[-1]).sum(axis=0)))
 
 
 def repeats(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -67,26 +79,54 @@ def parts_of(ids: np.ndarray, prompt_length: int, positions: np.ndarray) -> np.n
 
 
 def ends(parts: np.ndarray) -> np.ndarray:
-    """From `[segments, P, 2]`: the two segments' counts, or the first and last quarter of one."""
+    """From `[segments, P, 3]`: the two segments' counts, or the first and last quarter of one."""
     quarters = parts[:, :QUARTERS][parts[:, :QUARTERS, 1] > 0]
     both = parts.any(axis=(1, 2)).all()
     return np.asarray(parts.sum(axis=1) if both or not len(quarters) else quarters[[0, -1]])
 
 
-def chance(load: np.ndarray, topk: int) -> np.ndarray:
-    """`[M]`: about how often two unrelated tokens have the same experts, from `load` `[M, E]`."""
+def chance(load: np.ndarray, topk: int) -> tuple[np.ndarray, np.ndarray]:
+    """`[M]` each: about the agreement and the overlap of unrelated tokens, from `load` `[M, E]`."""
     squares = np.square(load, dtype=np.float64).sum(axis=1)
     used = np.maximum(np.square(load.sum(axis=1), dtype=np.float64) / np.maximum(squares, 1), topk)
     picks = np.arange(topk)
-    # The cap keeps frozen routes, which use K experts, from passing as chance.
-    return np.asarray(np.minimum(((topk - picks) / (used[:, None] - picks)).prod(axis=1), 0.5))
+    agreement = ((topk - picks) / (used[:, None] - picks)).prod(axis=1)
+    # The caps keep frozen routes, which use K experts, from passing as chance.
+    return np.minimum(agreement, 0.5), np.minimum(topk / used, max(0.5, topk / load.shape[1]))
 
 
 @dataclass(frozen=True)
 class Counts:
-    layers: np.ndarray  # [M, segments, 2]
-    samples: np.ndarray  # [N, segments, P, 2]
+    layers: np.ndarray  # [M, segments, 3]
+    samples: np.ndarray  # [N, segments, P, 3]
     chance: np.ndarray  # [M]
+    overlap_by_chance: np.ndarray  # [M]
+
+    @classmethod
+    def of(cls, layers: np.ndarray, samples: np.ndarray, load: np.ndarray, topk: int) -> "Counts":
+        """From counts whose last column holds the experts in common, and the `load` `[M, E]`."""
+        unit = np.array([1, 1, topk])
+        return cls(layers / unit, samples.reshape(-1, 2, PARTS, 3) / unit, *chance(load, topk))
+
+    @functools.cached_property
+    def pieces(self) -> np.ndarray:
+        """`[N, 3 + segments * P, 3]`: each sample's whole, its segments and their parts."""
+        segments, parts = self.samples.sum(axis=2), self.samples.reshape(-1, 2 * PARTS, 3)
+        return np.concatenate([segments.sum(axis=1, keepdims=True), segments, parts], axis=1)
+
+    @property
+    def wrong(self) -> np.ndarray:
+        """`[N, segments * P]`: the cells that disagree."""
+        return np.asarray(self.pieces[:, 3:, 1] - self.pieces[:, 3:, 0])
+
+    @property
+    def seen(self) -> np.ndarray:
+        """The layers that replayed anything."""
+        return np.flatnonzero(self.layers.any(axis=(1, 2)))
+
+    @property
+    def replayed_samples(self) -> np.ndarray:
+        return np.flatnonzero(self.pieces[:, 0, 1])
 
     @property
     def by_layer(self) -> np.ndarray:
@@ -98,8 +138,19 @@ class Counts:
 
     def below(self, counts: np.ndarray, usual: float, margin: float) -> np.ndarray:
         """The same for counts over all layers."""
-        layers = int(self.layers.any(axis=(1, 2)).sum())
-        return _below(counts, layers, usual, margin * (1 - self.chance.mean()))
+        return _below(counts, len(self.seen), usual, margin * (1 - self.chance[self.seen].mean()))
+
+    def is_foreign(
+        self, counts: np.ndarray, by_chance: Any, layers: int | None = None, proof: float = PROOF
+    ) -> np.ndarray:
+        """Whether the overlap of each count, over so many layers, is that of other tokens."""
+        overlap = shares(counts[..., :0:-1])
+        if (low := overlap < foreign_line(by_chance)).any():
+            low &= (
+                against_sound(overlap, by_chance, counts[..., 1] / (layers or len(self.seen)))
+                > proof
+            )
+        return np.asarray(low)
 
 
 def _below(counts: np.ndarray, layers: int, usual: Any, gap: Any) -> np.ndarray:
@@ -109,57 +160,3 @@ def _below(counts: np.ndarray, layers: int, usual: Any, gap: Any) -> np.ndarray:
         expected = np.clip(1 - usual + gap / 2, 0.01, 0.99)
         low &= surprise(1 - found, expected, counts[..., 1] / layers) > bar(found.size)
     return np.asarray(low)
-
-
-@dataclass(frozen=True)
-class Lows:
-    """Where agreement is too low. False if it is nowhere."""
-
-    overall: bool
-    layer: int | None  # the first such among the M
-    part: bool  # a segment or a part of one, over all samples
-    samples: list[int]  # those that stand out from the others
-
-    @property
-    def widespread(self) -> bool:
-        return self.overall or self.layer is not None or self.part
-
-    def __bool__(self) -> bool:
-        return self.widespread or bool(self.samples)
-
-
-def usual_agreement(history: Sequence[np.ndarray]) -> np.ndarray | float:
-    """`[M]`: each layer's lowest in the sound steps before, which allows for off-policy ones."""
-    return np.fmin.reduce(np.array(history)) if history else math.nan
-
-
-def find_lows(counts: Counts, floor: float, history: Sequence[np.ndarray] = ()) -> Lows:
-    """`floor` is the least overall agreement. `history` holds `by_layer` of earlier steps."""
-    by_layer = counts.by_layer
-    seen = np.flatnonzero(~np.isnan(by_layer))
-    if not len(seen) or not counts.samples.any():
-        return Lows(False, None, False, [])
-    # Rounding wears agreement down layer by layer, where a fault makes a cliff.
-    before = np.full_like(by_layer, np.nan)
-    before[seen] = statistics.median(by_layer[seen]), *by_layer[seen[:-1]]
-    low = counts.layers_below(before, _LAYER_MARGIN)
-    low |= counts.layers_below(1, 1 - floor / 2)
-    low |= counts.layers_below(usual_agreement(history), _STEP_MARGIN)
-
-    parts = counts.samples.sum(axis=0)
-    segments, (head, tail) = parts.sum(axis=1), ends(parts)
-    best = np.nanmax(shares(segments))
-    part = counts.below(head, share(tail), PROMPT_MARGIN)
-    part |= counts.below(np.concatenate([segments, *parts]), best, _PART_MARGIN).any()
-
-    by_segment = counts.samples.sum(axis=2)
-    whole = by_segment.sum(axis=1, keepdims=True)
-    usual = float(np.quantile(shares(whole[whole[..., 1] > 0]), 0.75))
-    pieces = np.concatenate([whole, by_segment, counts.samples.reshape(len(whole), -1, 2)], axis=1)
-    samples = counts.below(pieces, usual, min(_SAMPLE_MARGIN, usual / 2)).any(axis=1)
-    return Lows(
-        overall=share(counts.layers) < floor,
-        layer=int(low.argmax()) if low.any() else None,
-        part=bool(part),
-        samples=np.flatnonzero(samples).tolist(),
-    )

@@ -8,25 +8,23 @@ Shapes: R router rows (all tokens but the last), C layer rows of the engine, M M
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
 
 import numpy as np
 
-from megatron_moe_ext.diagnosis.agreement import PROMPT_MARGIN, bar, repeats, surprise
+from megatron_moe_ext.diagnosis.agreement import (
+    PROMPT_MARGIN,
+    PROOF,
+    against_sound,
+    bar,
+    foreign_line,
+    repeats,
+    surprise,
+)
+from megatron_moe_ext.diagnosis.finding import Finding
 from megatron_moe_ext.rollouts.routes import has_route, spans
 
-Finding = dict[str, Any]
-Cause = Literal[
-    "token_shift",
-    "layer_shift",
-    "physical_ids",
-    "frozen_rows",
-    "stale_prefix",
-    "weights",
-    "one_layer",
-    "wrong_sample",
-    "unknown",
-]
+# The causes that put routes where they do not belong.
+MISPLACED = ("token_shift", "layer_shift", "physical_ids", "frozen_rows", "stale_block")
 RESET_CACHE = (
     "The prefix cache served routes of older weights. Reset it after each weight update: "
     "reset_prefix_cache() in vLLM, /flush_cache in SGLang. Turns kept from before an update "
@@ -38,7 +36,7 @@ CAPTURE_DECODING = (
     "check its prefix cache."
 )
 LOW = 0.5  # rounding alone leaves far more agreement than this, and misalignment far less
-_SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
+_SHIFTS = [sign * size for size in range(1, 9) for sign in (1, -1)]
 _SAMPLED_ROWS = 8192
 _FOLDS = 8
 _LOOP_TOKENS = 12
@@ -100,6 +98,12 @@ class Case:
         return same(self.aligned, self.plain)
 
     @property
+    def overlap(self) -> np.ndarray:
+        """`[R, M]`, 0 where a cell is not counted."""
+        common = self.engine_ids[:, self.columns, :, None] == self.plain_ids[:, :, None]
+        return np.asarray(common.any(axis=3).mean(axis=2) * self.counted)
+
+    @property
     def aligned(self) -> np.ndarray:
         return self.engine[:, self.columns]
 
@@ -131,17 +135,25 @@ def hashed(ids: np.ndarray) -> np.ndarray:
 
 
 def layer_counts(cases: list[Case]) -> np.ndarray:
-    """`[M, 2]`: the cells that agree, and those counted."""
-    counts = [[case.agreed.sum(axis=0), case.counted.sum(axis=0)] for case in cases]
+    """`[M, 3]`: each layer's count."""
+    counts = [[cells.sum(axis=0) for cells in (c.agreed, c.counted, c.overlap)] for c in cases]
     return np.asarray(np.sum(counts, axis=0).T)
+
+
+def _without_copies(cases: list[Case]) -> list[Case]:
+    """Count a token once if several rollouts have it, as those of one prompt do."""
+    seen: set[tuple[int, bytes]] = set()
+    distinct = []
+    for case in cases:
+        keys = [(case.start + row, engine.tobytes()) for row, engine in enumerate(case.engine)]
+        fresh = np.array([key not in seen for key in keys])
+        seen.update(keys)
+        distinct.append(replace(case, plain=case.plain * fresh[:, None]))
+    return distinct
 
 
 def same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray((a == b) & (a != 0))
-
-
-def finding(cause: str, numbers: list[int], evidence: str, remedy: str) -> Finding:
-    return dict(cause=cause, rollouts=numbers, layer=None, evidence=evidence, remedy=remedy)
 
 
 def _proven(fits: list[_Fit], cases: list[Case]) -> bool:
@@ -151,12 +163,15 @@ def _proven(fits: list[_Fit], cases: list[Case]) -> bool:
     return max(gains, default=0) > needed or (2 * len(fits) > len(cases) and sum(gains) > needed)
 
 
-def _explained(cause: str, fits: list[_Fit], change: str, remedy: str) -> Finding:
+def _explained(cause: str, fits: list[_Fit], change: str, remedy: str, layers: int) -> Finding[int]:
     cells = sum(fit.cells for fit in fits)
     before, after = sum(fit.before for fit in fits) / cells, sum(fit.after for fit in fits) / cells
     rise = f"from {before:.0%} to {after:.0%}"
     evidence = f"{change} raises agreement with the router's own top-k {rise}."
-    return finding(cause, [fit.case.number for fit in fits], evidence, remedy)
+    # One token's layers fail together.
+    stops = sum(fit.gain for fit in fits) > PROOF * layers
+    numbers = [fit.case.number for fit in fits]
+    return Finding(cause=cause, samples=numbers, evidence=evidence, remedy=remedy, stops=stops)
 
 
 def frozen_span(ids: np.ndarray, tokens: np.ndarray) -> range | None:
@@ -172,7 +187,7 @@ def frozen_span(ids: np.ndarray, tokens: np.ndarray) -> range | None:
     return span if inside >= 6 and -inside * math.log(usual) > _FROZEN_BAR else None
 
 
-def frozen_rows(cases: list[Case]) -> list[Finding]:
+def frozen_rows(cases: list[Case]) -> list[Finding[int]]:
     """Rows that repeat the one before them, where the router's own top-k moves on."""
     fits, tokens = [], 0
     for case in cases:
@@ -189,10 +204,13 @@ def frozen_rows(cases: list[Case]) -> list[Finding]:
         f"{tokens} tokens repeat the route of the token before them in every layer, and agree "
         f"with the router's own top-k in {share:.0%} of decisions."
     )
-    return [finding("frozen_rows", [fit.case.number for fit in fits], evidence, CAPTURE_DECODING)]
+    numbers = [fit.case.number for fit in fits]
+    return [
+        Finding(cause="frozen_rows", samples=numbers, evidence=evidence, remedy=CAPTURE_DECODING)
+    ]
 
 
-def token_shift(cases: list[Case]) -> list[Finding]:
+def token_shift(cases: list[Case]) -> list[Finding[int]]:
     """Rows that belong to a nearby token, in a whole rollout or in a span such as one turn."""
     by_shift = defaultdict(list)
     for case in cases:
@@ -213,9 +231,12 @@ def token_shift(cases: list[Case]) -> list[Finding]:
                 change += f", at positions {start} to {end} in the first of these samples,"
             remedy = (
                 "Row i must hold the experts used when token i was the input. Look for a BOS "
-                "token on one side only, a filler row in front, or turns joined by length."
+                "token on one side only, a filler row in front, turns joined by length, or left "
+                "padding that needs a token_index."
             )
-            findings.append(_explained("token_shift", group, change, remedy) | {"shift": shift})
+            findings.append(
+                _explained("token_shift", group, change, remedy, first.case.plain.shape[1])
+            )
     return findings
 
 
@@ -227,18 +248,23 @@ def _shifted(case: Case, shift: int) -> _Fit:
     counted = (moved != 0) & (case.plain[rows] != 0)
     before = (same(engine[rows], case.plain[rows]) & counted).sum(axis=1)
     after = same(moved, case.plain[rows]).sum(axis=1)
-    total = np.concatenate([[0], np.cumsum(after - before)])
-    stop = int((total - np.minimum.accumulate(total)).argmax())
-    span = slice(int(total[: stop + 1].argmin()), stop)
+    span = _best_span(after - before)
     cells, old, new = (int(values[span].sum()) for values in (counted, before, after))
-    return _Fit(case, cells, old, new, span=range(first + span.start, first + stop))
+    return _Fit(case, cells, old, new, span=range(first + span.start, first + span.stop))
+
+
+def _best_span(gains: np.ndarray) -> slice:
+    """The run of `gains` with the highest sum."""
+    total = np.concatenate([[0], np.cumsum(gains)])
+    stop = int((total - np.minimum.accumulate(total)).argmax())
+    return slice(int(total[: stop + 1].argmin()), stop)
 
 
 def _sample(case: Case, among: int) -> slice:
     return slice(0, None, math.ceil(len(case.plain) / max(16, _SAMPLED_ROWS // among)))
 
 
-def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[Finding]:
+def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[Finding[int]]:
     """Layers whose routes are in another row, by a shift or any other reordering."""
     by_width = defaultdict(list)
     for case in cases:
@@ -264,12 +290,13 @@ def layer_shift(cases: list[Case], layers: tuple[int, ...]) -> list[Finding]:
                 "Pass one row per layer, dense ones included, or one per MoE layer, in the "
                 "model's order. vLLM 0.21 puts the MoE layers first: drop its empty last rows."
             )
-            findings.append(_explained("layer_shift", fits, change, remedy))
+            findings.append(_explained("layer_shift", fits, change, remedy, len(moved)))
     return findings
 
 
-def physical_ids(cases: list[Case], num_experts: int) -> list[Finding]:
+def physical_ids(cases: list[Case], num_experts: int) -> list[Finding[int]]:
     """Ids that are a fixed renaming of the experts in each layer."""
+    cases = _without_copies(cases)  # or the table would learn each token from its copies
     low = [case for case in cases if case.agreed.sum() < LOW * case.counted.sum()]
     # A placement that moved few experts leaves no rollout low, so try them all as well.
     for suspects in (cases, low) if 0 < len(low) < len(cases) else (cases,):
@@ -280,7 +307,7 @@ def physical_ids(cases: list[Case], num_experts: int) -> list[Finding]:
                 "The engine returned physical slots, as vLLM 0.14 and 0.21 and SGLang 0.5.7 do "
                 "under EPLB. Read the rollouts with its placement, or turn EPLB off."
             )
-            return [_explained("physical_ids", fits, change, remedy)]
+            return [_explained("physical_ids", fits, change, remedy, cases[0].plain.shape[1])]
     return []
 
 
@@ -307,7 +334,37 @@ def _renamed(cases: list[Case], experts: int) -> list[_Fit]:
     return [_Fit(case, *(int(mask.sum()) for mask in masks)) for case, *masks in parts]
 
 
-def stale_prefix(cases: list[Case]) -> list[Finding]:
+def stale_block(cases: list[Case], by_chance: float) -> list[Finding[int]]:
+    """A run of tokens near chance, followed by sound ones. Wrong weights cannot give that."""
+    line, blocks = foreign_line(by_chance), {}
+    for case in cases:
+        rows = np.flatnonzero(case.counted.any(axis=1))
+        overlap = case.overlap[rows].sum(axis=1) / case.counted[rows].sum(axis=1)
+        span = _best_span((line + 1) / 2 - overlap)
+        block, after = overlap[span], overlap[span.stop :]
+        if len(block) and len(after) >= 4 and block.mean() < line:
+            # There are about so many runs to pick from.
+            evidence = against_sound(block.mean(), by_chance, len(block)) - math.log(len(rows) ** 2)
+            if evidence > 0 and after.mean() > (line + 1) / 2:
+                blocks[case.number] = evidence, case.start + rows[span], block.mean(), after.mean()
+    if (total := sum(evidence for evidence, *_ in blocks.values())) < bar(len(cases)):
+        return []
+    _, positions, inside, outside = next(iter(blocks.values()))
+    summary = (
+        f"In the first of these, tokens {positions[0]} to {positions[-1]} share {inside:.0%} of "
+        f"their experts with the router's own top-k, and the tokens after them {outside:.0%}."
+    )
+    remedy = (
+        "These rows hold another request's routes, as from a block of the prefix cache that was "
+        "used again. Upgrade the engine, or turn its prefix cache off."
+    )
+    numbers, stops = list(blocks), bool(total > PROOF)
+    return [
+        Finding(cause="stale_block", samples=numbers, evidence=summary, remedy=remedy, stops=stops)
+    ]
+
+
+def stale_prefix(cases: list[Case]) -> list[Finding[int]]:
     """Leading prompt tokens that disagree much more than the tokens after them."""
     split = {}
     for case in cases:
@@ -342,4 +399,6 @@ def stale_prefix(cases: list[Case]) -> list[Finding]:
         f"{1 - np.concatenate(heads).mean():.0%} of decisions, and the tokens after them in "
         f"{1 - np.concatenate(rests).mean():.0%}."
     )
-    return [finding("stale_prefix", list(stale), summary, RESET_CACHE)]
+    return [
+        Finding(cause="stale_prefix", samples=list(stale), evidence=summary, remedy=RESET_CACHE)
+    ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from megatron_moe_ext.errors import MoeExtError
 
@@ -22,10 +22,11 @@ Cause = Literal[
 ]
 CAUSES: tuple[str, ...] = (*get_args(Cause), "wrong_tokens")
 _NAMED = 5
+S = TypeVar("S", int, str)  # the checks know samples by number, and people by name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding(Mapping[str, Any]):
+class Finding(Mapping[str, Any], Generic[S]):
     """A fault in a step's routes. It is also a mapping, so `dict(finding)` is ready for JSON.
 
     Attributes:
@@ -38,11 +39,14 @@ class Finding(Mapping[str, Any]):
     """
 
     cause: str
-    samples: list[str] = field(default_factory=list)
+    samples: list[S] = field(default_factory=list)
     layer: int | None = None
     evidence: str
     remedy: str
     stops: bool = False
+
+    def _named(self, names: Mapping[S, str]) -> "Finding[str]":
+        return Finding(**{**self, "samples": [names[number] for number in self.samples]})
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -54,7 +58,10 @@ class Finding(Mapping[str, Any]):
         return len(vars(self))
 
     def __str__(self) -> str:
-        names, more = [name[-80:] for name in self.samples[:_NAMED]], len(self.samples) - _NAMED
+        names, more = (
+            [str(name)[-80:] for name in self.samples[:_NAMED]],
+            len(self.samples) - _NAMED,
+        )
         seen = f"Seen in {', '.join(names)}{f' and {more} more' * (more > 0)}." * bool(names)
         layer = "" if self.layer is None else f"The first bad layer is {self.layer}."
         parts = f"Cause: {self.cause}.", layer, seen, self.evidence, self.remedy
@@ -68,6 +75,6 @@ class FindingError(MoeExtError):
         findings: All of the step's findings, those that stopped it first.
     """
 
-    def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
+    def __init__(self, message: str, findings: Sequence[Finding[str]] = ()) -> None:
         super().__init__(message)
         self.findings = list(findings)

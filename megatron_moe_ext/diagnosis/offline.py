@@ -5,15 +5,16 @@ Shapes: T tokens, R = T - 1 router rows, M MoE layers, K experts per token.
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from megatron_moe_ext.diagnosis import causes
-from megatron_moe_ext.diagnosis.agreement import PARTS, Counts, chance, find_lows, parts_of, share
-from megatron_moe_ext.diagnosis.causes import Case, finding, hashed, same
-from megatron_moe_ext.diagnosis.explain import explain
+from megatron_moe_ext.diagnosis.agreement import PARTS, Counts, parts_of, share
+from megatron_moe_ext.diagnosis.causes import Case
+from megatron_moe_ext.diagnosis.gaps import NO_ROUTES
+from megatron_moe_ext.diagnosis.rules import Rules
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.models.shape import Model, ModelShape, as_shape
 from megatron_moe_ext.rollouts.columns import layer_columns
@@ -40,8 +41,8 @@ def diagnose(
     Returns:
         `agreement`, `prompt_agreement` and `generation_agreement` (None where nothing was
         replayed); lists `layers` and `rollouts`; and `findings`, empty if all is well. A finding
-        has `cause`, `rollouts` (their indices), `layer` (the first bad one, or None), `evidence`
-        and `remedy`.
+        has `cause`, `rollouts` (their indices), `layer` (the first bad one, or None), `evidence`,
+        `remedy` and `stops` (whether it would stop a step).
     """
     shape, rollouts = as_shape(model), list(rollouts)
     if not len(rollouts) == len(own) == len(own if live is None else live):
@@ -50,8 +51,8 @@ def diagnose(
             "pass without replay. Pass one of each per rollout."
         )
     cases, layers = [], len(shape.moe_layers)
-    by_layer = np.zeros((layers, 2, 2), np.int64)
-    by_part = np.zeros((len(rollouts), 2 * PARTS, 2), np.int64)
+    by_layer = np.zeros((layers, 2, 3))
+    by_part = np.zeros((len(rollouts), 2 * PARTS, 3))
     load = np.zeros((layers, shape.num_experts + 1), np.int64)  # the last takes -1
     for number, rollout in enumerate(rollouts):
         columns = list(layer_columns(shape, rollout.routes, rollout.name))
@@ -59,8 +60,10 @@ def diagnose(
         own_ids = _trainer_ids(own[number], rollout, shape)
         plain_ids = own_ids if live is None else _trainer_ids(live[number], rollout, shape)
         case = Case.of(number, rollout.prompt_length, columns, ids[:-1], plain_ids)
-        chosen = hashed(own_ids)
-        cells = np.stack([same(case.aligned, chosen), (case.aligned != 0) & (chosen != 0)], axis=-1)
+        replayed = case if live is None else Case.of(number, 0, columns, ids[:-1], own_ids)
+        cells = np.stack(
+            [replayed.agreed, replayed.counted, replayed.overlap * shape.topk], axis=-1
+        )
         for segment, part in enumerate(np.split(cells, [rollout.prompt_length])):
             by_layer[:, segment] += part.sum(axis=0)
         parts = parts_of(ids, rollout.prompt_length, np.arange(len(cells)))
@@ -68,13 +71,11 @@ def diagnose(
         np.add.at(load, (np.arange(layers)[:, None], ids[:-1, columns]), 1)
         if case.counted.any():
             cases.append(case)
-    counts = Counts(by_layer, by_part.reshape(-1, 2, PARTS, 2), chance(load[:, :-1], shape.topk))
+    counts = Counts.of(by_layer, by_part, load[:, :-1], shape.topk)
     if cases:
-        judge = partial(find_lows, floor=causes.LOW)
-        findings = explain(cases, counts, judge, shape, replayed=live is None)
+        findings = Rules(shape, causes.LOW).explain(cases, counts, replayed=live is None)
     else:
-        remedy = "Run moe-ext check on the rollouts."
-        findings = [finding("unknown", [*range(len(rollouts))], "No route was replayed.", remedy)]
+        findings = [replace(NO_ROUTES, samples=[*range(len(rollouts))])]
     return {
         **_agreements(by_layer.sum(axis=0)),
         "layers": [
@@ -85,7 +86,10 @@ def diagnose(
             {"name": rollout.name, **_agreements(row)}
             for rollout, row in zip(rollouts, counts.samples, strict=True)
         ],
-        "findings": findings,
+        "findings": [
+            {"rollouts" if key == "samples" else key: value for key, value in found.items()}
+            for found in findings
+        ],
     }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import number_array
-from megatron_moe_ext.diagnosis.causes import LOW, finding
+from megatron_moe_ext.diagnosis.causes import LOW
 from megatron_moe_ext.diagnosis.mismatch import counted_logprobs
 from megatron_moe_ext.errors import MoeExtError
 
@@ -260,3 +260,7 @@ def _sharpening(trainer: np.ndarray, engine: np.ndarray) -> float | None:
     rest = y - ratio * x
     explained = rest.var() < np.square(y - x).mean() / 3 and rest.std() < 2 * abs(ratio - 1)
     return float(ratio) if explained else None
+
+
+def finding(cause: str, numbers: list[int], evidence: str, remedy: str) -> dict[str, Any]:
+    return dict(cause=cause, rollouts=numbers, layer=None, evidence=evidence, remedy=remedy)

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.integrations.policy import Policy, policy_of
+from megatron_moe_ext.integrations.session import (
+    Session,
+    session_of,
+)
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
-_MEGATRON = Trainer("Megatron-LM", "0.16 to 0.21", {})
+_MEGATRON = Trainer.registered("megatron_lm")
 _MODULE = "megatron.training.training"
-# With no replay they would read as perfect agreement and as all routes missing.
-_OF_REPLAY = ("moe/agreement", "moe/fallback_fraction")
-_trained: list[Policy] = []
+_trained: list[Session] = []
 
 _MEGATRON.on(_MODULE, lambda _: ext.apply_patches())
 
@@ -23,11 +24,11 @@ _MEGATRON.on(_MODULE, lambda _: ext.apply_patches())
 def _train(stock: Call, model: Sequence[Any], forward_backward_func: Call) -> Any:
     from megatron.training import get_args
 
-    if (policy := policy_of(_MEGATRON, model, None)) is None:
+    if (session := session_of(_MEGATRON, model, None)) is None:
         return stock()
-    _trained[:] = [policy]
-    policy.moe.step_number = get_args().curr_iteration + 1  # as its log numbers them
-    return stock(forward_backward_func=functools.partial(policy.run, forward_backward_func))
+    _trained[:] = [session]
+    session.moe.step_number = get_args().curr_iteration + 1  # as its log numbers them
+    return stock(forward_backward_func=functools.partial(session.run, forward_backward_func, []))
 
 
 @_MEGATRON.around(f"{_MODULE}:training_log")
@@ -36,8 +37,6 @@ def _log(stock: Call, iteration: int) -> Any:
 
     if _trained and iteration % get_args().tensorboard_log_interval == 0:
         metrics = _trained[0].take_metrics()
-        if not metrics.get("moe/replayed_fraction"):  # unless the script's forward_step replays
-            metrics = {key: metrics[key] for key in metrics if not key.startswith(_OF_REPLAY)}
         if board := get_tensorboard_writer():
             for key, value in metrics.items():
                 board.add_scalar(key, value, iteration)

@@ -6,7 +6,7 @@ from megatron_moe_ext.integrations.slime_family import cover
 
 __all__ = ["init"]
 
-_MILES = cover("miles", "31f1ca961")
+_MILES = cover("miles")
 
 
 def init(args: object) -> None:

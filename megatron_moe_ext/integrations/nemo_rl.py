@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_moe_ext.integrations.policy import MicroBatch, Policy, policy_of, take_over
+import numpy as np
+
+import megatron_moe_ext as ext
+from megatron_moe_ext.integrations.session import (
+    MicroBatches,
+    Session,
+    last_set,
+    sample,
+    session_of,
+    take_over,
+)
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
 __all__ = ["worker_extension"]
 
-_NEMO = Trainer(
-    "NeMo-RL",
-    "at commit 7ea279abf",
-    {"R3": "policy.router_replay.enabled needs routed_experts from vLLM in every batch."},
-)
+_NEMO = Trainer.registered("nemo_rl")
 _WORKER = "nemo_rl.models.policy.workers.megatron_policy_worker"
 _TRAIN, _ROUTES = "nemo_rl.models.megatron.train", "routed_experts"
 # Each policy model's config and learning-rate scheduler.
 _setups: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
-_trained: list[Policy] = []
+_trained: list[Session] = []
 
 take_over(_NEMO, _TRAIN)
 
@@ -62,18 +69,27 @@ def _start(stock: Call, policy_cfg: Any, megatron_cfg: Any) -> Any:
 class _Batches(Iterator[Any]):
     """NeMo-RL's iterator, and the routes that were taken out of its micro-batches."""
 
-    def __init__(self, processed: Iterator[Any], taken: list[tuple[Any, Any, Any]]) -> None:
+    def __init__(self, processed: Iterator[Any], taken: list[dict[str, Any]]) -> None:
         self._processed, self._taken = processed, taken
 
     def __next__(self) -> Any:
         return next(self._processed)
 
-    def describe(self, arguments: object) -> list[MicroBatch]:
-        batches = []
-        for lengths, prompts, ids in self._taken:
-            rows = None if ids is None else [_real(ids[i, :n]) for i, n in enumerate(lengths)]
-            batches.append(MicroBatch.of(lengths, rows, prompt_lengths=prompts))
-        return batches
+    def samples(self) -> MicroBatches:
+        return [
+            [_sample(batch, row) for row in range(len(batch["input_ids"]))] for batch in self._taken
+        ]
+
+
+def _sample(batch: dict[str, Any], row: int) -> ext.Sample:
+    tokens = batch["input_ids"][row]
+    length = int(batch["input_lengths"][row]) if "input_lengths" in batch else len(tokens)
+    ids = _real(batch[_ROUTES][row, :length]) if _ROUTES in batch else None
+    if "token_mask" not in batch:
+        return sample(tokens[:length], ids, last_loss=0)
+    generated = batch["token_mask"][row, :length]
+    prompt = int((generated.cumsum(0) == 0).sum())
+    return sample(tokens[:length], ids, max(last_set(generated), 0), prompt_length=prompt)
 
 
 def _real(ids: Any) -> Any:
@@ -81,9 +97,7 @@ def _real(ids: Any) -> Any:
 
     It gives experts 0, 1, ... to the last generated token and to the environment's closing message.
     """
-    import numpy as np
-
-    ids = ids.cpu().numpy().astype(np.int16)
+    ids = ids.numpy().astype(np.int16)
     real = np.flatnonzero((ids != np.arange(ids.shape[2])).any(axis=(1, 2)))
     ids[real.max(initial=-1) + 1 :] = -1
     return ids
@@ -92,15 +106,10 @@ def _real(ids: Any) -> Any:
 @_NEMO.around("nemo_rl.models.megatron.data:make_processed_microbatch_iterator")
 def _take_routes(stock: Call, raw_iterator: Iterator[Any]) -> _Batches:
     """Before NeMo-RL moves all of them to the device and packs them."""
-    raw, taken = list(raw_iterator), []
+    raw, keys = list(raw_iterator), ("input_ids", "input_lengths", "token_mask", _ROUTES)
+    taken = [{key: batch[key].cpu() for key in keys if key in batch} for batch in raw]
     for batch in raw:
-        rows, width = batch["input_ids"].shape
-        lengths = batch["input_lengths"].tolist() if "input_lengths" in batch else [width] * rows
-        prompts = None
-        if "token_mask" in batch:  # it marks the generated tokens
-            leading = (batch["token_mask"].cumsum(1) == 0).sum(1).tolist()
-            prompts = list(map(min, leading, lengths))
-        taken.append((lengths, prompts, batch.pop(_ROUTES, None)))
+        batch.pop(_ROUTES, None)
     return _Batches(stock(raw_iterator=iter(raw)), taken)
 
 
@@ -110,14 +119,15 @@ def _run(
 ) -> Any:
     # Such a scoring pass is the reference model's or a teacher's, or has nothing to replay.
     alone = forward_only and not use_router_replay
-    policy = None if alone else policy_of(_NEMO, [model], "R3" if use_router_replay else None)
-    if policy is None:
+    session = None if alone else session_of(_NEMO, [model], "R3" if use_router_replay else None)
+    if session is None:
         return stock(use_router_replay=False)
     if not forward_only:
         config, scheduler = _setups[model]  # which counts samples, and is part of a checkpoint
-        policy.moe.step_number = scheduler.num_steps // config["train_global_batch_size"] + 1
-        _trained[:] = [policy]
-    with policy.steering(_TRAIN, data_iterator.describe):
+        session.moe.step_number = scheduler.num_steps // config["train_global_batch_size"] + 1
+        _trained[:] = [session]
+    batches = data_iterator.samples()
+    with session.around_schedules(_TRAIN, functools.partial(session.run, batches=batches)):
         return stock(use_router_replay=False)
 
 

@@ -8,7 +8,7 @@ from megatron_moe_ext.integrations.trainer import Call
 
 __all__ = ["init"]
 
-_SLIME = cover("slime", "624b824a8")
+_SLIME = cover("slime")
 _ACTOR = "slime.backends.megatron_utils.actor"
 
 

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from megatron_moe_ext.integrations.policy import MicroBatch, Policy, policy_of, take_over
+import megatron_moe_ext as ext
+from megatron_moe_ext.integrations.session import (
+    MicroBatches,
+    Session,
+    sample,
+    session_of,
+    take_over,
+)
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
 _ROUTES = "rollout_routed_experts"
 _FIELDS = ["tokens", "response_lengths", "sample_indices", "max_seq_lens", _ROUTES]
-_REMEDIES = {
-    "R3": f"--use-rollout-routing-replay needs a rollout function that sets Sample.{_ROUTES}.",
-    "R2": "--use-routing-replay needs the scoring pass, which --use-rollout-logprobs skips.",
-}
 
 
 def mode_of(args: Any) -> str | None:
     return "R3" if args.use_rollout_routing_replay else "R2" if args.use_routing_replay else None
 
 
-def _token_index(args: Any, lengths: list[int], widths: list[int] | None) -> Any:
+def _token_index(args: Any, fields: dict[str, Any]) -> Any:
     """`--allgather-cp` gives each CP rank one slice, which nothing in the batch tells."""
     import numpy as np
     from megatron.core import parallel_state
 
     from megatron_moe_ext.compat.layouts import index_from_mask
 
+    lengths, widths = [len(tokens) for tokens in fields["tokens"]], fields["max_seq_lens"]
     size, rank = args.context_parallel_size, parallel_state.get_context_parallel_rank()
     if getattr(args, "qkv_format", "thd") == "bshd" and widths:
         mask = np.arange(widths[0]) < np.array(lengths)[:, None]
@@ -38,65 +42,80 @@ def _token_index(args: Any, lengths: list[int], widths: list[int] | None) -> Any
     return index_from_mask(mask, cp_size=size, cp_rank=rank, contiguous_cp=True)
 
 
-def _describer(args: Any) -> Callable[[dict[str, Any]], list[MicroBatch]]:
-    def describe(arguments: dict[str, Any]) -> list[MicroBatch]:
-        iterator, batches = arguments["data_iterator"][0], []
+def _runner(session: Session, args: Any, scoring: bool) -> Call:
+    def run(schedule: Call, **arguments: Any) -> Any:
+        iterator = arguments["data_iterator"][0]
         # Scoring and training share the iterator, and it lives as long as its rollout.
         recordings = vars(iterator).setdefault("moe_ext_recordings", {})
-        ahead = copy.copy(iterator)
+        ahead, found = copy.copy(iterator), {}
         for _ in range(arguments["num_microbatches"]):
-            recorded = recordings.setdefault(ahead.offset, {})
-            found = ahead.get_next(_FIELDS)
-            lengths = [len(tokens) for tokens in found["tokens"]]
-            responses = zip(lengths, found["response_lengths"], strict=True)
-            indices = found["sample_indices"] or [None]  # a rollout function may leave them out
-            batch = MicroBatch.of(
-                lengths,
-                found[_ROUTES] if mode_of(args) == "R3" else None,
-                prompt_lengths=[length - int(response) for length, response in responses],
-                names=None if None in indices else [f"sample {i}" for i in indices],
-                recorded=recorded,
-            )
-            if args.allgather_cp and args.context_parallel_size > 1:
-                batch.token_index = _token_index(args, lengths, found["max_seq_lens"])
-            batches.append(batch)
-        return batches
+            offset = ahead.offset
+            found[offset] = fields = ahead.get_next(_FIELDS)
+            if session.mode != "R3":
+                fields[_ROUTES] = None if scoring else recordings.get(offset)
+        batches, indices = _samples(list(found.values())), None
+        if args.allgather_cp and args.context_parallel_size > 1:
+            indices = [_token_index(args, fields) for fields in found.values()]
+        result = session.run(schedule, batches, scoring, indices, **arguments)
+        if report := session.moe.last_report:
+            recordings.update(zip(found, report.recorded, strict=False))
+        return result
 
-    return describe
+    return run
 
 
-def cover(name: str, commit: str) -> Trainer:
+def _samples(micro_batches: list[dict[str, Any]]) -> MicroBatches:
+    import torch
+
+    # The tokens are on the device, so fetch them at once and before it has work.
+    parts = [tokens for fields in micro_batches for tokens in fields["tokens"]]
+    on_host = iter(torch.cat(parts).cpu().split([len(tokens) for tokens in parts]))
+
+    def one(ids: Any, response: int, index: int | None) -> ext.Sample:
+        tokens, name = next(on_host), "" if index is None else f"sample {index}"
+        return sample(tokens, ids, prompt_length=len(tokens) - int(response), name=name)
+
+    keys = _ROUTES, "response_lengths", "sample_indices"  # a rollout function may leave some out
+    return [
+        list(map(one, *(fields[key] or [None] * len(fields["tokens"]) for key in keys)))
+        for fields in micro_batches
+    ]
+
+
+def cover(name: str) -> Trainer:
     """Hook the trainer whose package has this name. The caller turns its own replay off."""
-    trainer = Trainer(name, f"at commit {commit}", _REMEDIES)
+    trainer = Trainer.registered(name)
     module, actor = (f"{name}.backends.megatron_utils.{part}" for part in ("model", "actor"))
     take_over(trainer, module)
 
-    def find(args: Any, model: Sequence[Any]) -> Policy | None:
-        return policy_of(trainer, model, mode_of(args)) if model[0].role == "actor" else None
+    def find(args: Any, model: Sequence[Any]) -> Session | None:
+        return session_of(trainer, model, mode_of(args)) if model[0].role == "actor" else None
 
     @trainer.around(f"{actor}:forward_only")
     def score(stock: Call, args: Any, model: Sequence[Any], store_prefix: str) -> Any:
         # The reference and the teacher are other weights in the actor's modules.
-        if store_prefix or (policy := find(args, model)) is None:
+        if store_prefix or (session := find(args, model)) is None:
             return stock()
-        with policy.steering(module, _describer(args), scoring=True):
+        with session.around_schedules(module, _runner(session, args, scoring=True)):
             return stock()
 
     @trainer.around(f"{actor}:train")
     def train(stock: Call, rollout_id: int, model: Sequence[Any], num_microbatches: Any) -> Any:
         from megatron.training import get_args
 
-        if policy := find(get_args(), model):
+        if session := find(get_args(), model):
             # The trainer's number falls when a rollout has fewer steps, as if it had resumed.
-            policy.moe.step_number = max(policy.moe.step_number, rollout_id * len(num_microbatches))
+            session.moe.step_number = max(
+                session.moe.step_number, rollout_id * len(num_microbatches)
+            )
         return stock()
 
     @trainer.around(f"{module}:train_one_step")
     def train_one_step(stock: Call, args: Any, model: Sequence[Any]) -> Any:
-        if (policy := find(args, model)) is None:
+        if (session := find(args, model)) is None:
             return stock()
-        with policy.steering(module, _describer(args)):
+        with session.around_schedules(module, _runner(session, args, scoring=False)):
             losses, *rest = stock()
-        return losses | policy.take_metrics(), *rest
+        return losses | session.take_metrics(), *rest
 
     return trainer

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.integrations.policy import MicroBatch, Policy, policy_of, take_over
+import megatron_moe_ext as ext
+from megatron_moe_ext.integrations.session import (
+    Session,
+    sample,
+    session_of,
+    take_over,
+)
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
-_SWIFT = Trainer(
-    "ms-swift",
-    "4.6.0",
-    {
-        "R3": "--router_replay_mode R3 needs a vLLM that runs with enable_return_routed_experts.",
-        "R2": "--router_replay_mode R2 needs the scoring pass of ms-swift's own GRPO trainer.",
-    },
-)
+_SWIFT = Trainer.registered("swift")
 _BASE, _GRPO = "swift.megatron.trainers.base", "swift.megatron.trainers.grpo_trainer"
 _ROUTES = "routed_experts"
 # Not this file: ms-swift puts a plugin's folder on the path, where this one hides `swift`.
@@ -41,9 +41,9 @@ def _is_grpo(args: Any) -> bool:
     return getattr(args, "rlhf_type", None) == "grpo"
 
 
-def _policy(trainer: Any) -> Policy | None:
+def _session(trainer: Any) -> Session | None:
     mode = trainer.args.router_replay_mode
-    return policy_of(_SWIFT, trainer.wrapped_models, None if mode == "disabled" else mode)
+    return session_of(_SWIFT, trainer.wrapped_models, None if mode == "disabled" else mode)
 
 
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.__init__")
@@ -70,30 +70,42 @@ def _start(stock: Call, self: Any, args: Any, template: Any) -> None:
     self.config.moe_enable_routing_replay = False
 
 
+@_SWIFT.around("swift.rl_core.data:OnPolicySample.apply_rollout_output")
+def _keep_tokens(stock: Call, self: Any, rollout_output: Any) -> None:
+    """The trainer encodes the messages again, which may give other tokens than the engine had."""
+    stock()
+    reply = rollout_output.response
+    prompt, generated = reply.prompt_token_ids, reply.choices[0].token_ids
+    self.moe_ext_tokens = [*prompt, *generated] if prompt and generated else []
+
+
+@dataclass
+class _Samples:
+    """A batch carries this in place of a padded copy of the routes on the device."""
+
+    items: list[ext.Sample]
+
+
 @_SWIFT.around(f"{_GRPO}:collate_to_grpo_micro_batch")
 def _collate(stock: Call, samples: list[Any], router_replay_mode: str) -> Any:
-    """The batch carries a `MicroBatch` in place of a padded copy of the routes on the device."""
-    ids = [sample.routed_experts for sample in samples]
-    whole = router_replay_mode == "R3" and all(part is not None for part in ids)
-    prompts = [_prompt_length(sample.encoded["labels"]) for sample in samples]
-    inputs, rest = stock(samples=[replace(sample, routed_experts=None) for sample in samples])
-    inputs[_ROUTES] = MicroBatch.of(
-        list(inputs["seq_lens"]),
-        ids if whole else None,
-        prompt_lengths=prompts,
-        names=[sample.request_id for sample in samples],
-    )
+    # Under CP, collation pads these in place.
+    encoded = [(list(item.encoded["input_ids"]), list(item.encoded["labels"])) for item in samples]
+    inputs, rest = stock(samples=[replace(item, routed_experts=None) for item in samples])
+    inputs[_ROUTES] = _Samples([])
+    for item, (tokens, labels), length in zip(samples, encoded, inputs["seq_lens"], strict=True):
+        ids = item.routed_experts if router_replay_mode == "R3" else None
+        prompt = next((i for i, label in enumerate(labels) if label != -100), length)
+        facts = dict(prompt_length=prompt, name=item.request_id)
+        if ids is not None and len(engine := getattr(item, "moe_ext_tokens", [])) >= length:
+            ids = sample(engine[:length], ids, name=item.request_id).routes
+        inputs[_ROUTES].items.append(sample(tokens[:length], ids, **facts))
     return inputs, rest
 
 
-def _prompt_length(labels: list[int]) -> int:
-    return next((i for i, label in enumerate(labels) if label != -100), len(labels))
-
-
-def _described(batch: dict[str, Any]) -> MicroBatch:
-    if not isinstance(micro_batch := batch.get(_ROUTES), MicroBatch):
+def _described(batch: dict[str, Any]) -> list[ext.Sample]:
+    if not isinstance(samples := batch.get(_ROUTES), _Samples):
         raise _SWIFT.moved(f"a batch did not come from {_GRPO}.collate_to_grpo_micro_batch")
-    return micro_batch
+    return samples.items
 
 
 def _for_model(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -110,13 +122,14 @@ def _silence() -> bool:
 
 @_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.compute_per_token_logps")
 def _score(stock: Call, self: Any, data_iterator: Any) -> Any:
-    policy, batch = _policy(self), next(data_iterator)
-    if not _silence() or policy is None:  # the reference model, a teacher, or replay is off
+    session, batch = _session(self), next(data_iterator)
+    if not _silence() or session is None:  # the reference model, a teacher, or replay is off
         return stock(data_iterator=_for_model(batch))
-    micro_batch = _described(batch)
-    with policy.routing(micro_batch, self.wrapped_models[0], scoring=True):
+    with session.step([samples := _described(batch)], scoring=True) as report:
         logprobs, _ = stock(data_iterator=_for_model(batch))
-    return logprobs, micro_batch  # the trainer keeps it in the batch, as its routes
+    for recorded in report.recorded:
+        samples = [replace(item, routes=own) for item, own in zip(samples, recorded, strict=True)]
+    return logprobs, _Samples(samples)  # the trainer keeps it in the batch, as its routes
 
 
 @_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.forward_step")
@@ -128,23 +141,27 @@ def _forward(stock: Call, data_iterator: Any) -> Any:
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.evaluate")
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.train_step")
 def _run(stock: Call, self: Any) -> Any:
-    if (policy := _policy(self)) is None:
+    if (session := _session(self)) is None:
         return stock()
 
-    def describe(arguments: dict[str, Any]) -> list[MicroBatch]:
-        batches = [next(arguments["data_iterator"]) for _ in range(arguments["num_microbatches"])]
-        arguments["data_iterator"] = iter(batches)
-        return [_described(batch) for batch in batches]
+    def run(schedule: Call, **arguments: Any) -> Any:
+        batches = []
+        if _is_grpo(self.args):
+            batches = list(
+                itertools.islice(arguments["data_iterator"], arguments["num_microbatches"])
+            )
+            arguments["data_iterator"] = iter(batches)
+        return session.run(schedule, list(map(_described, batches)), **arguments)
 
-    policy.moe.step_number = self.state.iteration + 1
-    with policy.steering(_BASE, describe if _is_grpo(self.args) else None):
+    session.moe.step_number = self.state.iteration + 1
+    with session.around_schedules(_BASE, run):
         return stock()
 
 
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.on_log")
 def _log(stock: Call, self: Any, logs: dict[str, Any], prefix: str) -> None:
-    if not prefix and (policy := _policy(self)):  # an evaluation may fall between two logs
-        logs.update(policy.take_metrics())
+    if not prefix and (session := _session(self)):  # an evaluation may fall between two logs
+        logs.update(session.take_metrics())
     stock()
 
 

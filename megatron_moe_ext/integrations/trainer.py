@@ -14,6 +14,7 @@ from typing import Any
 import wrapt
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.integrations.registry import TRAINERS
 
 Call = Callable[..., Any]
 
@@ -23,9 +24,13 @@ class Trainer:
     """A target is `"module:attribute.path"`. It is checked when the trainer imports its module."""
 
     name: str
+    imported_as: str
     written_for: str
-    # What to do when a batch has no routes, by mode. It names the trainer's own flags.
     remedies: dict[str, str]
+
+    @classmethod
+    def registered(cls, key: str) -> "Trainer":
+        return cls(**TRAINERS[key])
 
     def moved(self, change: str) -> ext.MoeExtError:
         return ext.MoeExtError(

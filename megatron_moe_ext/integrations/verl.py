@@ -9,17 +9,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.integrations.policy import MicroBatch, policy_of, take_over
+from megatron_moe_ext.integrations.session import (
+    last_set,
+    sample,
+    session_of,
+    take_over,
+)
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
-_VERL = Trainer(
-    "verl",
-    "0.9.1",
-    {
-        "R3": "Set actor_rollout_ref.rollout.enable_rollout_routing_replay=True.",
-        "R2": "Let compute_log_prob run first: turn off algorithm.rollout_correction.bypass_mode.",
-    },
-)
+_VERL = Trainer.registered("verl")
 _MODULE = "verl.workers.engine.megatron.transformer_impl"
 _ENGINE = f"{_MODULE}:MegatronEngine"
 _FLAG, _ROUTES = "enable_routing_replay", "routed_experts"
@@ -77,33 +75,34 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
     # Without the flag, a scoring pass is the reference model's, or has nothing to replay.
     alone = self.moe_ext_alone or (forward_only and not asked)
     ids, data = data.get(_ROUTES, None), data.exclude(_FLAG, _ROUTES)
-    policy = None if alone else policy_of(_VERL, self.module, None if mode == "disabled" else mode)
-    if policy is None:
+    session = (
+        None if alone else session_of(_VERL, self.module, None if mode == "disabled" else mode)
+    )
+    if session is None:
         return stock(data=data)
     if ids is not None and not ids.is_nested:
         raise _VERL.moved(f"{_ROUTES} is no longer a jagged tensor")
     # The routes stay on the host: replay sends only this rank's part to the device.
-    samples = None if ids is None else ids.unbind()
-    known = _about_samples(data)
+    samples = _samples(data, None if ids is None else ids.unbind())
     data[_PLACE] = torch.arange(len(data))
     places: list[int] = []
-    batches: list[MicroBatch] = []
 
-    def describe(arguments: dict[str, Any]) -> list[MicroBatch]:
+    def run(schedule: Call, **arguments: Any) -> Any:
         source = arguments["data_iterator"]
-        for part in copy.copy(source[0] if isinstance(source, list) else source):
-            mine, lengths = part[_PLACE].tolist(), part["input_ids"].offsets().diff().tolist()
-            places.extend(mine)
-            more = {key: [values[i] for i in mine] for key, values in known.items()}
-            batches.append(MicroBatch.of(lengths, samples and [samples[i] for i in mine], **more))
-        return batches
+        parts = copy.copy(source[0] if isinstance(source, list) else source)
+        groups = [part[_PLACE].tolist() for part in parts]
+        places.extend(place for group in groups for place in group)
+        batches = [[samples[place] for place in group] for group in groups]
+        return session.run(schedule, batches, forward_only, **arguments)
 
-    policy.moe.step_number = self.moe_ext_step
-    with policy.steering(_MODULE, describe, scoring=forward_only):
+    session.moe.step_number = self.moe_ext_step
+    with session.around_schedules(_MODULE, run):
         output = stock(data=data)
-    metrics = policy.take_metrics()
+    metrics, report = session.take_metrics(), session.moe.last_report
     # Only the last pipeline stage has output, but every stage takes part in the gather.
-    recorded = _gathered(policy.moe, batches, places) if batches[0].recorded else None
+    recorded = (
+        _gathered(session.moe, report.recorded, places) if report and report.recorded else None
+    )
     if output:
         output["metrics"].update((key, [value]) for key, value in metrics.items())
         if recorded is not None:
@@ -111,27 +110,36 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
     return output
 
 
-def _about_samples(data: Any) -> dict[str, list[Any]]:
-    """What the diagnosis can use. A supervised batch has none of it."""
+def _samples(data: Any, ids: Any) -> list[ext.Sample]:
+    """A supervised batch has no prompts, responses or names."""
     from verl.utils import tensordict_utils
 
-    known = {}
+    tokens = data["input_ids"].cpu().unbind()
+    facts: list[dict[str, Any]] = [
+        {"ids": None if ids is None else ids[i]} for i in range(len(data))
+    ]
     if (prompts := data.get("prompts", None)) is not None:
         if prompts.is_nested:
             lengths = prompts.offsets().diff()
         else:  # padded on the left
             lengths = data["attention_mask"][:, : prompts.shape[1]].sum(1)
-        known["prompt_lengths"] = lengths.tolist()
+        masks = data.get("response_mask", None)
+        masks = [None] * len(data) if masks is None else masks.cpu().unbind()
+        for known, length, mask in zip(facts, lengths.tolist(), masks, strict=True):
+            known["prompt_length"] = length
+            if mask is not None:
+                known["last_loss"] = length + last_set(mask) if mask.any() else 0
     if isinstance(names := tensordict_utils.get(data, "uid"), list):
-        known["names"] = [str(name) for name in names]
-    return known
+        for known, name in zip(facts, names, strict=True):
+            known["name"] = name
+    return [sample(part, **known) for part, known in zip(tokens, facts, strict=True)]
 
 
-def _gathered(moe: ext.MoeHandle, batches: list[MicroBatch], places: list[int]) -> Any:
+def _gathered(moe: ext.MoeHandle, recorded: list[list[ext.Routes]], places: list[int]) -> Any:
     """Jagged `[batch, tokens, MoE layers, topk]`, in the batch's own order."""
     import torch
 
-    by_chunk = [[r for b in batches for r in b.recorded[chunk]] for chunk in batches[0].recorded]
-    found = dict(zip(places, moe.gather(*by_chunk), strict=True))
+    whole = moe.gather([routes for batch in recorded for routes in batch])
+    found = dict(zip(places, whole, strict=True))
     parts = [torch.tensor(found[place].expert_ids) for place in sorted(found)]
     return torch.nested.as_nested_tensor(parts, layout=torch.jagged)

@@ -4,7 +4,7 @@ Shapes: b sequences, s tokens after the CP slice; a packed batch has b = 1.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,18 @@ import torch
 from megatron.core import parallel_state as mpu
 from megatron.core.packed_seq_params import PackedSeqParams
 
-from megatron_moe_ext import Rollout, Routes
+from megatron_moe_ext import Rollout, Routes, Sample
 from megatron_moe_ext.launcher.settings import Setup
 from megatron_moe_ext.layout import Shard, cp_positions
 
 
 @dataclass(eq=False)
-class MicroBatch:
+class Tensors:
+    """One micro-batch as the model and the loss take it."""
+
     inputs: dict[str, Any]  # for GPTModel.forward
     members: list[int]  # the rollouts in it; fillers come after them
-    samples: dict[str, Any]  # their prompt lengths and names, for `moe.replay`
-    routes: list[Routes]
+    samples: list[Sample]
     # [b, s]: the place of each predicted token among all generated tokens, or -1.
     target: torch.Tensor
     labels: torch.Tensor  # [b, s]: each next token
@@ -31,10 +32,6 @@ class MicroBatch:
     def places(self) -> torch.Tensor:
         """The places among all generated tokens of those that this rank predicts."""
         return self.target[self.target >= 0]
-
-    @property
-    def lengths(self) -> list[int]:
-        return [routes.num_tokens for routes in self.routes]
 
 
 class Dataset:
@@ -45,13 +42,16 @@ class Dataset:
     ) -> None:
         """`routes` take the place of the rollouts' own."""
         self.rollouts, self._layout, self._size = rollouts, setup.parallel, setup.micro_batch_size
-        self._routes = routes or [item.routes for item in rollouts]
+        if routes is not None:
+            self.rollouts = [
+                replace(item, routes=own) for item, own in zip(rollouts, routes, strict=True)
+            ]
         self.generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
         self.owners = np.arange(len(rollouts)).repeat(self.generated)  # each token's rollout
         self._starts = np.cumsum([0, *self.generated])
         self._multiple = self._layout.tp * (2 * self._layout.cp if self._layout.cp > 1 else 1)
 
-    def micro_batches(self) -> list[MicroBatch]:
+    def micro_batches(self) -> list[Tensors]:
         """This DP rank's share of the rollouts. Empty sequences even out the ranks."""
         layout, dp = self._layout, mpu.get_data_parallel_world_size()
         members = range(len(self.rollouts))
@@ -84,7 +84,7 @@ class Dataset:
             row[3, prompt - 1 : len(tokens) - 1] = np.arange(*self._starts[member : member + 2])
         return row[:, cp_positions([size], Shard(self._layout.cp, mpu.get_context_parallel_rank()))]
 
-    def _build(self, group: list[int], spans: list[int]) -> MicroBatch:
+    def _build(self, group: list[int], spans: list[int]) -> Tensors:
         device, fillers = torch.cuda.current_device(), len(spans) - len(group)
         rows = list(map(self._row, [*group, *[None] * fillers], spans))
         batch = np.hstack(rows)[:, None] if self._layout.packed else np.stack(rows, axis=1)
@@ -101,10 +101,5 @@ class Dataset:
                 max_seqlen_q=max(spans),
                 max_seqlen_kv=max(spans),
             )
-        empty = Routes(self._routes[0].expert_ids[:0])
-        routes = [self._routes[i] for i in group] + [empty] * fillers
-        samples = {
-            "prompt_lengths": [self.rollouts[i].prompt_length for i in group] + [0] * fillers,
-            "names": [self.rollouts[i].name for i in group] + ["filler"] * fillers,
-        }
-        return MicroBatch(inputs, group, samples, routes, target, labels)
+        samples = [*(self.rollouts[i] for i in group), *[Sample(np.empty(0, int))] * fillers]
+        return Tensors(inputs, group, samples, target, labels)

@@ -12,12 +12,12 @@ from megatron.core import tensor_parallel
 from megatron.core.utils import get_attr_wrapped_model
 from torch.utils.checkpoint import checkpoint
 
-from megatron_moe_ext.launcher.batches import MicroBatch
+from megatron_moe_ext.launcher.batches import Tensors
 
 _LOGITS_PER_PIECE = 2**26  # 256 MB in fp32
 
 
-def forward(chunk: Any, batch: MicroBatch, temperatures: Sequence[float]) -> torch.Tensor:
+def forward(chunk: Any, batch: Tensors, temperatures: Sequence[float]) -> torch.Tensor:
     """`[n, t]` in the order of `batch.places`, or the hidden state before the last stage."""
     model = get_attr_wrapped_model(chunk, "post_process", return_model_obj=True)
     if not model.post_process:

@@ -1,9 +1,7 @@
 """Running micro-batches through Megatron's schedule."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,15 +11,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_moe_ext import MoeHandle, Routes
 from megatron_moe_ext.launcher import logprobs
-from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
-
-Routing = Callable[[MicroBatch], AbstractContextManager[Any]]
+from megatron_moe_ext.launcher.batches import Dataset, Tensors
 
 
 def forward_backward(
     forward_step: Callable[..., Any],
     model: list[Any],
-    batches: Sequence[MicroBatch],
+    batches: Sequence[Tensors],
     *,
     forward_only: bool = False,
 ) -> list[Any]:
@@ -49,29 +45,24 @@ def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def score(
     model: list[Any],
-    moe: MoeHandle,
     data: Dataset,
-    batches: Sequence[MicroBatch],
-    routing: Routing,
+    batches: Sequence[Tensors],
     temperature: float | Sequence[float] = 1.0,
     progress: Callable[..., None] | None = None,
-) -> tuple[torch.Tensor, list[Routes]]:
-    """The log-prob of each generated token, and each rollout's recording if `routing` makes any.
+) -> torch.Tensor:
+    """The log-prob of each generated token.
 
     A list of temperatures gives a column for each. `progress` is told of each micro-batch.
     """
     temperatures = temperature if isinstance(temperature, Sequence) else [temperature]
     found = torch.zeros(sum(data.generated), len(temperatures), device=torch.cuda.current_device())
-    recorded, calls = defaultdict(list), itertools.count()
+    calls = itertools.count()
 
-    def forward_step(rest: Iterator[MicroBatch], chunk: Any) -> Any:
+    def forward_step(rest: Iterator[Tensors], chunk: Any) -> Any:
         if progress is not None:
             progress(done=next(calls) // len(model), total=len(batches))
         batch = next(rest)
-        with routing(batch) as routes:
-            output = logprobs.forward(chunk, batch, temperatures)
-        if routes:
-            recorded[batch].append(routes)
+        output = logprobs.forward(chunk, batch, temperatures)
 
         def keep(values: torch.Tensor) -> Any:
             found[batch.places] = values
@@ -80,14 +71,16 @@ def score(
         return output, keep
 
     forward_backward(forward_step, model, batches, forward_only=True)
-    total = sum_over_ranks(found if temperatures is temperature else found[:, 0])
-    return total, _by_rollout({key: moe.gather(*parts) for key, parts in recorded.items()})
+    return sum_over_ranks(found if temperatures is temperature else found[:, 0])
 
 
-def _by_rollout(recorded: dict[MicroBatch, list[Routes]]) -> list[Routes]:
+def by_rollout(
+    moe: MoeHandle, batches: Sequence[Tensors], recorded: list[list[Routes]]
+) -> list[Routes]:
+    """Each rollout's whole recording, on every rank."""
     mine: dict[int, Routes] = {}
-    for batch, routes in recorded.items():
-        mine.update(zip(batch.members, routes, strict=False))
+    for batch, routes in zip(batches, recorded, strict=True):
+        mine.update(zip(batch.members, moe.gather(routes), strict=False))
     shares: list[Any] = [None] * mpu.get_data_parallel_world_size()
     dist.all_gather_object(shares, mine, group=mpu.get_data_parallel_group())
     return [routes for _, routes in sorted(item for share in shares for item in share.items())]

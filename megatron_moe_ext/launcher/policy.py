@@ -28,7 +28,7 @@ from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, as_rollout
 from megatron_moe_ext.settings import load_settings
 
 if TYPE_CHECKING:
-    from megatron_moe_ext.launcher.batches import Dataset, MicroBatch
+    from megatron_moe_ext.launcher.batches import Dataset
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,16 +144,12 @@ class Policy:
             for batch in batches:
                 batch.target[~wanted[batch.target]] = -1
 
-        def routing(batch: "MicroBatch") -> Any:
-            if mode == "r3":
-                return moe.replay(batch.routes, observe=observe, **batch.samples)
-            return (moe.record if observe else moe.live)(batch.lengths)
-
-        with moe.step() as report:  # an alarm comes before any weight changes
-            logprobs, own = passes.score(
-                self.model, moe, data, batches, routing, temperatures or self.temperature, progress
-            )
-        routes, whole = own if observe else None, mask is None and not temperatures
+        samples = [batch.samples for batch in batches]
+        with moe.step(samples, replay=mode == "r3", record=observe) as report:
+            wanted_at = temperatures or self.temperature
+            logprobs = passes.score(self.model, data, batches, wanted_at, progress)
+        routes = passes.by_rollout(moe, batches, report.recorded) if observe else None
+        whole = mask is None and not temperatures
         return Scores(rollouts, mode, logprobs.cpu().numpy(), routes, report, whole)
 
     def check(
@@ -208,15 +204,14 @@ class Policy:
         def forward_step(batches: Any, chunk: Any) -> Any:
             batch = next(batches)
             loss = partial(clipped_loss, batch.places, old_logprobs, advantage, clip)
-            replay = partial(moe.replay, batch.routes, **batch.samples)
-            with moe.live(batch.lengths) if old.mode == "off" else replay():
-                return logprobs.forward(chunk, batch, [self.temperature]), loss
+            return logprobs.forward(chunk, batch, [self.temperature]), loss
 
         optimizer.zero_grad()
         for chunk in self.model:
             chunk.zero_grad_buffer()
-        with moe.step() as report:
-            results = passes.forward_backward(forward_step, self.model, data.micro_batches())
+        batches = data.micro_batches()
+        with moe.step([batch.samples for batch in batches], replay=old.mode != "off") as report:
+            results = passes.forward_backward(forward_step, self.model, batches)
         grad_norm = float(optimizer.step()[1])
         if not math.isfinite(grad_norm):  # or the next checkpoint would replace a good one
             raise MoeExtError(

@@ -1,105 +1,129 @@
-"""What a `replay`, `record` or `live` block asks of its forward, and its checks."""
+"""What the caller asks of one forward: its samples, and whether to replay or record routes."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore.model import Topology
+from megatron_moe_ext.layout import Shard
 from megatron_moe_ext.rollouts.payload import as_array
 from megatron_moe_ext.rollouts.routes import Routes
+from megatron_moe_ext.rollouts.sample import Sample, partly_known, shared_prefix
+
+if TYPE_CHECKING:
+    from megatron_moe_ext.mcore.batch import Batch
+
+Item = Sample | Routes | None
 
 
-def checked_routes(routes: Sequence[Routes | None], optional: bool = False) -> list[Routes]:
-    """The items that are not None, which only `optional` allows."""
-    if not isinstance(routes, Sequence) or not routes:
-        raise MoeExtError(f"Pass a list with one Routes per sequence, not {routes!r:.80}.")
-    for i, item in enumerate(routes):
-        if not isinstance(item, Routes) and not (optional and item is None):
+def checked(items: Any, *kinds: type) -> list[Any]:
+    """`items` as a list with one of these kinds for each sequence."""
+    if not isinstance(items, Sequence) or not items:
+        raise MoeExtError(
+            f"Pass a list with one {kinds[0].__name__} per sequence, not {items!r:.80}."
+        )
+    for i, item in enumerate(items):
+        if not isinstance(item, kinds):
             raise MoeExtError(
                 f"Sequence {i} is a {type(item).__name__}. Wrap its expert ids in Routes(...)."
             )
-    return [item for item in routes if item is not None]
+    return list(items)
 
 
-def _checked_lengths(lengths: Sequence[int], what: str) -> list[int]:
-    array = as_array(lengths)
+def _counts(values: Any, what: str) -> list[int]:
+    array = as_array(values)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu" or array.min() < 0:
         raise MoeExtError(
-            f"Pass each sequence's {what} in a flat list of integers, not {lengths!r:.80}."
+            f"Pass each sequence's {what} in a flat list of integers, not {values!r:.80}."
         )
     return list(array.tolist())
 
 
-def _plain(values: Sequence[object]) -> Sequence[object]:
-    return getattr(values, "tolist", lambda: values)()  # a tensor's items print as tensors
+def sized(given: Sequence[int] | Sequence[Sample]) -> list[Sample]:
+    """Samples from themselves, or from their numbers of tokens."""
+    if isinstance(given, Sequence) and any(isinstance(item, Sample) for item in given):
+        return checked(given, Sample)
+    return [partly_known(length) for length in _counts(given, "number of tokens")]
 
 
-@dataclass(eq=False)
-class Block:
-    lengths: list[int]
-    token_index: np.ndarray | None
-    routes: list[Routes] | None = None
-    prompt_lengths: list[int] | None = None
-    names: list[str] | None = None
-    # The sequences that came with neither routes nor a length.
-    unsized: list[int] = field(default_factory=list)
-    # Receives the routers' own choices, if they are wanted.
-    recorded: list[Routes] | None = None
-    used: bool = False
-    closed: bool = False
-
-    @classmethod
-    def of(cls, lengths: Sequence[int], token_index: ArrayLike | None) -> "Block":
-        index = None if token_index is None else as_array(token_index)
-        return cls(_checked_lengths(lengths, "number of tokens"), index)
-
-    @classmethod
-    def replaying(
-        cls,
-        routes: Sequence[Routes | None],
-        topology: Topology,
-        token_index: ArrayLike | None,
-        lengths: Sequence[int] | None,
-        prompt_lengths: Sequence[int] | None,
-        names: Sequence[object] | None,
-    ) -> "Block":
-        checked_routes(routes, optional=True)
-        for name, given in dict(
-            lengths=lengths, prompt_lengths=prompt_lengths, names=names
-        ).items():
-            if given is not None and (not isinstance(given, Sized) or len(given) != len(routes)):
-                raise MoeExtError(
-                    f"{name} is {given!r:.80}, for {len(routes)} sequences. Pass one for each."
-                )
-        known = [item.num_tokens if item else 0 for item in routes]
-        block = cls.of(known if lengths is None else lengths, token_index)
-        block.unsized = [i for i, item in enumerate(routes) if item is None and lengths is None]
-        if block.unsized and token_index is not None:
+def described(items: Sequence[Item], **lists: Any) -> list[Sample]:
+    """Samples from the arguments of `replay`, whose `lists` say more about bare routes."""
+    items = checked(items, Routes, Sample, type(None))
+    for name, given in lists.items():
+        if given is not None and (not isinstance(given, Sized) or len(given) != len(items)):
             raise MoeExtError(
-                f"Sequence {block.unsized[0]} has no routes. With a token_index, pass lengths too."
+                f"{name} is {given!r:.80}, for {len(items)} sequences. Pass one for each."
             )
-        block.routes = []
-        for i, (item, length) in enumerate(zip(routes, block.lengths, strict=True)):
+        if given is not None and any(isinstance(item, Sample) for item in items):
+            raise MoeExtError(f"A Sample says all about itself. Leave {name} out.")
+    lengths, prompts, names = (lists.get(key) for key in ("lengths", "prompt_lengths", "names"))
+    lengths = None if lengths is None else _counts(lengths, "number of tokens")
+    prompts = [0] * len(items) if prompts is None else _counts(prompts, "prompt length")
+    # A tensor's items would print as tensors.
+    names = [""] * len(items) if names is None else getattr(names, "tolist", lambda: names)()
+    samples = []
+    for i, item in enumerate(items):
+        if not isinstance(item, Sample):
+            length = lengths[i] if lengths else item.num_tokens if item else 0
             if item and item.num_tokens != length:
                 raise MoeExtError(
                     f"Sequence {i} has routes for {item.num_tokens} tokens, but {length} in "
                     "lengths. Pass both in batch order, and give each Routes its num_tokens."
                 )
-            block.routes.append(item or topology.no_routes(length))
-        if prompt_lengths is not None:
-            block.prompt_lengths = _checked_lengths(prompt_lengths, "prompt length")
-        block.names = None if names is None else [str(name) for name in _plain(names)]
-        return block
+            item = partly_known(length, item, prompts[i], str(names[i]))
+        samples.append(item)
+    return samples
+
+
+@dataclass(eq=False)
+class Block:
+    samples: list[Sample]
+    token_index: Any
+    replays: bool = False
+    recorded: list[Routes] | None = None  # receives the routers' own top-k, if that is wanted
+    # The failed sequences that came without a length.
+    unsized: list[int] = field(default_factory=list)
+    used: bool = False
+    closed: bool = False  # whether the caller has gone on, and so is not waiting for `recorded`
+
+    def __post_init__(self) -> None:
+        if self.token_index is not None:
+            self.token_index = as_array(self.token_index)
+            if self.unsized:
+                raise MoeExtError(
+                    f"Sequence {self.unsized[0]} has no routes. With a token_index, pass lengths "
+                    "too."
+                )
 
     @property
     def steers(self) -> bool:
-        return self.routes is not None or self.recorded is not None
+        return self.replays or self.recorded is not None
 
-    def fill_room(self, room: list[int], topology: Topology) -> None:
-        """Let the unsized sequences fill their rows or slots, which hold `room` tokens."""
-        assert self.routes is not None
+    def fill_room(self, batch: "Batch") -> None:
+        """Let the unsized sequences fill their rows or slots."""
+        room = batch.own_lengths() if self.unsized else []
         for i in (i for i in self.unsized if i < len(room)):  # the layout refuses a surplus
-            self.lengths[i], self.routes[i] = room[i], topology.no_routes(room[i])
+            self.samples[i] = partly_known(room[i], name=self.samples[i].name)
+
+    def token_ids(self) -> np.ndarray:
+        """All samples' tokens in order, with -1 for an unknown one."""
+        return np.concatenate([sample.token_ids for sample in self.samples])
+
+    def names(self, where: str = "") -> list[str]:
+        return [sample.name or f"sequence {i}{where}" for i, sample in enumerate(self.samples)]
+
+    def shared_tokens(self, shard: Shard) -> int:
+        """How many tokens a `token_index` may leave out, as the sequence before holds them too."""
+        if shard.cp_size == 1:  # this rank sees the whole index, and has checked it
+            return sum(len(sample.token_ids) for sample in self.samples)
+        return sum(shared_prefix(_identity(a), _identity(b)) for a, b in pairwise(self.samples))
+
+
+def _identity(sample: Sample) -> np.ndarray:
+    """A number for each token that is equal where two sequences are."""
+    if sample.routes is None or sample.routes.token_ids is not None:
+        return sample.token_ids
+    return np.asarray(sample.routes.expert_ids.sum(axis=(1, 2)))

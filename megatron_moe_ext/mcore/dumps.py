@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from megatron_moe_ext.debug.dumper import Dumper
+from megatron_moe_ext.mcore.experts.router import Pair
 from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import Chunk, Topology
-from megatron_moe_ext.mcore.router import Pair
 from megatron_moe_ext.overrides import Overrides
 
 
@@ -38,7 +38,7 @@ class LayerDumps:
         if micro_batch is not self._last:
             self._last, batch = micro_batch, micro_batch.batch
             self._number += self._topology.groups.dp.size()
-            self._rows = micro_batch.rows or batch.rows(batch.own_lengths())
+            self._rows = micro_batch.rows or batch.own_rows()
         real = value.detach().reshape(len(self._rows.real), -1).cpu()[self._rows.real]
         tokens = torch.from_numpy(self._rows.tokens())
         self._dumper.dump_tokens(name, real, tokens=tokens, step=self._number, layer=layer)

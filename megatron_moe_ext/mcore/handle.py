@@ -1,33 +1,42 @@
 """The handle that `attach` returns: replay, record and step for one model."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from numpy.typing import ArrayLike
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from megatron_moe_ext.config import BALANCING_KEYS, Config
+from megatron_moe_ext.config import ALARM_KEYS, BALANCING_KEYS, Config
 from megatron_moe_ext.debug.dumper import Dumper
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore import internals, recordings
-from megatron_moe_ext.mcore.block import Block, checked_routes
+from megatron_moe_ext.mcore import internals
+from megatron_moe_ext.mcore.alarms import Alarms, announce
+from megatron_moe_ext.mcore.block import Block, Item, checked, described, sized
 from megatron_moe_ext.mcore.dumps import LayerDumps
-from megatron_moe_ext.mcore.micro_batch import MicroBatch
+from megatron_moe_ext.mcore.experts import recordings
+from megatron_moe_ext.mcore.experts.gaps import Gaps
+from megatron_moe_ext.mcore.experts.load import Load
+from megatron_moe_ext.mcore.experts.replay import Replay
+from megatron_moe_ext.mcore.experts.router import RouterHook
+from megatron_moe_ext.mcore.feed import Feed
+from megatron_moe_ext.mcore.micro_batch import MicroBatch, Part
 from megatron_moe_ext.mcore.model import Chunk, Topology, gather_objects
-from megatron_moe_ext.mcore.monitor import Monitor
+from megatron_moe_ext.mcore.outputs import Outputs
+from megatron_moe_ext.mcore.proof import Proof
 from megatron_moe_ext.mcore.replicas.balancer import Balancer
 from megatron_moe_ext.mcore.report import StepReport
-from megatron_moe_ext.mcore.router import RouterHook
 from megatron_moe_ext.mcore.schedules import Schedule, is_rerun
 from megatron_moe_ext.mcore.step import Step
 from megatron_moe_ext.mcore.unsupported import require_supported
-from megatron_moe_ext.mcore.watch import Watch
 from megatron_moe_ext.overrides import Overrides
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.rollouts.routes import Routes
+from megatron_moe_ext.rollouts.sample import Sample
 
 # A decoder owns its handle, so that dropping a model frees both.
 _HANDLE = "_moe_ext_handle"
@@ -49,8 +58,10 @@ class MoeHandle:
         self._block: Block | None = None
         self._step: Step | None = None
         self._failed_step: Step | None = None
-        self._monitor = Monitor(topology, config)
-        self._watch = Watch(topology, config.min_agreement)
+        self._feed: Feed | None = None
+        self._outputs, self._alarms = Outputs(topology, config), Alarms(topology, config)
+        # Each makes one part of every micro-batch.
+        self._parts: list[Callable[[], Part]] = [Proof, Replay, Load, Gaps]
         self._balancer: Balancer | None = None
         self._schedules: list[Schedule] = []
         self._model = owners[0]
@@ -59,8 +70,9 @@ class MoeHandle:
             chunks = self._find_chunks(owners, replay)
             if config.spare_experts_per_rank and topology.groups.ep.size() > 1:
                 self._balancer = Balancer(chunks, topology, config)
+                self._parts.append(self._balancer.part)
             with topology.failing_together():
-                self._monitor.start()
+                self._outputs.start()
                 self._install(chunks)
         except BaseException:
             self.detach()
@@ -69,10 +81,11 @@ class MoeHandle:
     def _find_chunks(self, owners: Sequence[GPTModel], replay: bool) -> list[Chunk]:
         """Collective, and raises on all ranks if any has an unsupported setting."""
         spares, dumps = self._config.spare_experts_per_rank, self._config.dump_path is not None
-        balancing = tuple(getattr(self._config, key) if spares else None for key in BALANCING_KEYS)
-        everyones = gather_objects(balancing, self._topology.groups.tp_dp_cp)
+        keys, pipeline = ALARM_KEYS + BALANCING_KEYS, self._topology.groups.pp
+        mine = [getattr(self._config, key) if spares or key in ALARM_KEYS else None for key in keys]
+        everyones = self._topology.everyones(mine)
         with self._topology.failing_together():
-            for key, *values in zip(BALANCING_KEYS, *everyones, strict=True):
+            for key, *values in zip(keys, *everyones, strict=True):
                 if len(set(values)) > 1:
                     raise MoeExtError(f"{key} differs between ranks. Give all the same config.")
             wanted = owners[0].decoder.config.virtual_pipeline_model_parallel_size or 1
@@ -82,7 +95,10 @@ class MoeHandle:
                     f"makes {wanted}. Attach all chunks of one model together, and each model "
                     "apart."
                 )
-            chunks = [Chunk.find(owner, self._topology.shape) for owner in owners]
+            chunks = [
+                Chunk.find(n * pipeline.size() + pipeline.rank(), owner, self._topology.shape)
+                for n, owner in enumerate(owners)
+            ]
             for settings in (settings for chunk in chunks for settings in chunk.configs):
                 require_supported(settings, replay=replay, balancing=spares > 0, dumps=dumps)
         return chunks
@@ -90,7 +106,7 @@ class MoeHandle:
     def _install(self, chunks: list[Chunk]) -> None:
         dumper = None if self._config.dump_path is None else Dumper(self._config.dump_path)
         for chunk in chunks:
-            schedule = Schedule(chunk, self._new_micro_batch, self._balancer)
+            schedule = Schedule(chunk, self._new_micro_batch, self._balancer is not None)
             self._schedules.append(schedule)
             schedule.install(self._overrides)
             for index, layer in enumerate(chunk.layers):
@@ -103,17 +119,19 @@ class MoeHandle:
                 LayerDumps(dumper, self._topology, schedule.current).install(self._overrides, chunk)
             self._overrides.set(chunk.decoder, _HANDLE, self)
 
-    def _new_micro_batch(self, chunk: Chunk) -> MicroBatch | None:
+    def _new_micro_batch(self, chunk: Chunk, call: object) -> MicroBatch | None:
         block, step = self._block, self._step
         if block is not None and block.used:
             raise MoeExtError("A second forward ran in one block. Give each forward its own.")
-        if step is not None and is_rerun() and not step.rerun:
-            step = None  # it has counted this forward already
+        if self._feed is not None and (call is not None or block is None):
+            fed = self._feed.block(chunk.number, call)
+            block = block or fed
+        counted_already = step is not None and is_rerun() and not step.rerun
+        if counted_already or (step and step.implicit and not (block and block.replays)):
+            step = None
         if not (block or step or self._balancer or self._config.dump_path):
             return None
-        micro_batch = MicroBatch(chunk, self._topology, block, step)
-        micro_batch.announced = self._step.routes if self._step else []
-        return micro_batch
+        return MicroBatch(chunk, self._topology, block, step, [new() for new in self._parts])
 
     @property
     def _device(self) -> torch.device:
@@ -122,7 +140,7 @@ class MoeHandle:
 
     def replay(
         self,
-        routes: Sequence[Routes | None],
+        routes: Sequence[Item],
         *,
         token_index: ArrayLike | None = None,
         observe: bool = False,
@@ -130,50 +148,56 @@ class MoeHandle:
         prompt_lengths: Sequence[int] | None = None,
         names: Sequence[object] | None = None,
     ) -> AbstractContextManager[list[Routes]]:
-        """Make the one forward in this block, and its recompute, use `routes`.
+        """Make the one forward in this block, and its recompute, use these routes.
 
-        `routes` holds one `Routes` per sequence, in batch order. With `observe`, the block yields
-        what the routers would have chosen instead, as `record` does.
+        `routes` holds a `Sample` or a `Routes` for each sequence, in batch order. With `observe`,
+        the block yields what the routers would have chosen instead, as `record` does. Outside a
+        step, leaving the block checks the routes, and is collective over this pipeline stage.
 
-        A sequence whose routes are None takes the router's own top-k and counts as missing. It
-        fills its whole row or slot, unless `lengths` gives every sequence's number of tokens.
-        `prompt_lengths` and `names` serve the step's diagnosis.
+        None in place of a `Routes` declares a failed sample, which takes the router's own top-k.
+        It fills its whole row or slot, unless `lengths` gives every sequence's number of tokens.
+        `prompt_lengths` and `names` tell the checks what a `Sample` would.
         """
-        block = Block.replaying(routes, self._topology, token_index, lengths, prompt_lengths, names)
-        return self._around_forward(block, records=observe)
+        samples = described(routes, lengths=lengths, prompt_lengths=prompt_lengths, names=names)
+        unsized = [i for i, item in enumerate(routes) if item is None and lengths is None]
+        recorded: list[Routes] | None = [] if observe else None
+        return self._around_forward(Block(samples, token_index, True, recorded, unsized))
 
     def record(
-        self, lengths: Sequence[int], *, token_index: ArrayLike | None = None
+        self, lengths: Sequence[int] | Sequence[Sample], *, token_index: ArrayLike | None = None
     ) -> AbstractContextManager[list[Routes]]:
         """Yield a list that holds, after the block, the routes that its one forward chose.
 
         They cover whole sequences and this chunk's layers. `gather` adds the other layers.
         Under the overlap schedule the forward runs later, and the step's end fills the list.
         """
-        return self._around_forward(Block.of(lengths, token_index), records=True)
+        return self._around_forward(Block(sized(lengths), token_index, recorded=[]))
 
     def live(
-        self, lengths: Sequence[int], *, token_index: ArrayLike | None = None
+        self, lengths: Sequence[int] | Sequence[Sample], *, token_index: ArrayLike | None = None
     ) -> AbstractContextManager[list[Routes]]:
         """Leave the routing of this block's forward alone, but keep its padding out of counts."""
-        return self._around_forward(Block.of(lengths, token_index), records=False)
+        return self._around_forward(Block(sized(lengths), token_index))
 
     @contextmanager
-    def _around_forward(self, block: Block, records: bool) -> Iterator[list[Routes]]:
+    def _around_forward(self, block: Block) -> Iterator[list[Routes]]:
         self._require_attached()
         if self._block is not None:
             raise MoeExtError("replay, record and live blocks of one model do not nest. Use one.")
-        recorded: list[Routes] = []
-        self._block, block.recorded = block, recorded if records else None
-        try:
-            yield recorded
-        finally:
-            self._block, block.closed = None, True
-        if not block.used:
-            raise MoeExtError(
-                "No forward of the attached model finished inside this block, so nothing was "
-                "replayed or recorded. Call the model that this handle came from."
-            )
+        alone = block.replays and self._step is None
+        with self._stepping(implicit=True, one_stage=True) if alone else nullcontext():
+            if block.replays and self._step is not None:
+                self._step.pending = True
+            self._block = block
+            try:
+                yield [] if block.recorded is None else block.recorded
+            finally:
+                self._block, block.closed = None, True
+            if not block.used:
+                raise MoeExtError(
+                    "No forward of the attached model finished inside this block, so nothing was "
+                    "replayed or recorded. Call the model that this handle came from."
+                )
 
     def gather(self, routes: Sequence[Routes], *more: Sequence[Routes]) -> list[Routes]:
         """Complete recorded routes with the other pipeline stages' layers.
@@ -183,7 +207,7 @@ class MoeHandle:
         """
         pipeline, problem = self._topology.groups.pp, None
         try:
-            parts = [checked_routes(part) for part in (routes, *more)]
+            parts = [checked(part, Routes) for part in (routes, *more)]
         except MoeExtError as error:
             problem = str(error)
         if problem := next(filter(None, gather_objects(problem, pipeline)), None):
@@ -191,75 +215,109 @@ class MoeHandle:
         return recordings.gather(parts, pipeline, self._device)
 
     @contextmanager
-    def step(self, routes: Sequence[Sequence[Routes | None]] | None = None) -> Iterator[StepReport]:
-        """Count the forwards in this block and yield their report. Collective on exit.
-
-        `routes` holds, for each of this rank's micro-batches, the list that `replay` will get. They
-        only help balancing to choose replicas for the whole step.
+    def step(
+        self,
+        routes: Sequence[Sequence[Item]] | None = None,
+        *,
+        replay: bool = True,
+        record: bool = False,
+        token_index: Sequence[ArrayLike | None] | None = None,
+    ) -> Iterator[StepReport]:
+        """Count and check the forwards in this block, and yield their report. Collective on exit.
 
         If the block raises on some ranks, the others raise at its end.
+
+        Args:
+            routes: A list of `Sample`s for each of this rank's micro-batches, in order. Each
+                forward then gets its own with no block around it. Lists of `Routes` only help
+                balancing to choose replicas for the whole step.
+            replay: Whether those forwards use the samples' routes.
+            record: Whether to keep the routers' own top-k for them, as `report.recorded`.
+            token_index: One for each micro-batch.
         """
         self._require_attached()
+        _require_no_block(self)
         if self._step is not None:
             raise MoeExtError("A step is already open on this model. Steps do not nest.")
-        if self._block is not None:
-            raise MoeExtError(
-                "A step or a training schedule started inside a replay, record or live block. "
-                "Move the block into forward_step, around the model's forward."
-            )
+        with self._stepping() as step:
+            parts = [] if routes is None else list(routes)
+            if any(isinstance(part, Routes | Sample) for part in parts):
+                raise MoeExtError("step() takes one list of samples for each micro-batch.")
+            announced, feed = [described(part) for part in parts], None
+            if any(isinstance(item, Sample) for part in parts for item in part):
+                feed = self._feed = Feed(parts, token_index, replay, record)
+            elif record or not replay or token_index is not None:
+                raise MoeExtError("replay, record and token_index need each micro-batch's Samples.")
+            step.announced = announced if replay else []
+            yield step.report
+        step.report.recorded = feed.recorded() if feed else []
+
+    @contextmanager
+    def _stepping(self, implicit: bool = False, one_stage: bool = False) -> Iterator[Step]:
         # The other ranks hear of an error only if this one goes on. Waiting for them as it is
         # raised would hold back an error that ends the job, for as long as they are stuck.
         if self._failed_step is not None:
             with suppress(MoeExtError):
                 self._failed_step.agree(self._device)
             self._failed_step = None
-        step = self._step = Step(self._topology, is_rerun(), self._watch.active)
+        topology = replace(self._topology, one_stage=one_stage)
+        step = self._step = Step(topology, is_rerun(), implicit, self._config.min_agreement > 0)
+        balancer = None if implicit else self._balancer
         try:
-            parts = [] if routes is None else list(routes)
-            if any(isinstance(part, Routes) for part in parts):
-                raise MoeExtError("step() takes one list of Routes for each micro-batch.")
-            step.routes = [some for part in parts if (some := checked_routes(part, optional=True))]
-            if self._balancer is not None:
-                self._balancer.open_step()
-            yield step.report
+            if balancer is not None:
+                balancer.open_step()
+            # An optimizer that runs inside the step must not get ahead of the checks.
+            with register_optimizer_step_pre_hook(lambda *_: self._check(step)):
+                yield step
         except BaseException as error:
-            self._failed_step = Step(self._topology, step.rerun)
-            self._failed_step.error = f"This step failed on rank {dist.get_rank()}: {error!r}"
+            if step.pending or not implicit:
+                self._failed_step = Step(topology, step.rerun)
+                self._failed_step.error = f"This step failed on rank {dist.get_rank()}: {error!r}"
             raise
         finally:
-            self._step = None
+            self._step = self._feed = None
         with internals.profiled("finish_step"):
-            if self._balancer is not None:
-                self._balancer.close_step(step)
-            totals = step.finish(self._device, self._monitor.writes_statistics)
-            step.report.findings = self._watch.findings(step, totals.agreement, self._device)
-            step.replayed.clear()
-            self.last_report = step.report
-            if self._balancer is not None and not step.rerun:
-                self._balancer.forecast.learn(step.report.expert_counts.numpy())
-            self._monitor.observe(totals, step.report, step.rerun)
+            self._check(step)
+            if (totals := step.report._totals) is not None:
+                if balancer is not None and not step.rerun:
+                    balancer.forecast.learn(totals.counts.sum(0))
+                self._outputs.observe(step, totals)
+
+    def _check(self, step: Step) -> None:
+        """Fill the report, and raise if the routes do not belong. Collective."""
+        if not step.pending:
+            return
+        if self._balancer is not None and not step.implicit:
+            self._balancer.close_step(step)
+        report = step.report
+        totals = report._totals = step.reduce(self._device, self._outputs.writes_statistics)
+        report.findings = self._alarms.findings(step, totals, self._device)
+        self.last_report = report
+        if any(found.stops for found in report.findings):
+            self._outputs.observe(step, totals)
+        announce(report.findings, step, self.step_number)
 
     @property
     def step_number(self) -> int:
         """The number of the next training step, from 0. Set it on every rank when resuming."""
-        return self._monitor.step_number
+        return self._outputs.step_number
 
     @step_number.setter
     def step_number(self, number: int) -> None:
         if operator.index(number) < 0:
             raise MoeExtError(f"step_number is {number}. Steps count from 0.")
-        self._monitor.step_number = operator.index(number)
+        self._outputs.step_number = operator.index(number)
 
     @property
     def placement_manager(self) -> PlacementManager | None:
         """The manager that each training step feeds, if the config has a `placement` section."""
-        return self._monitor.manager
+        return self._outputs.manager
 
     def detach(self) -> None:
         """Return the model to stock Megatron. Call it between steps."""
         self._attached = False
         self._overrides.undo()
-        self._monitor.close()
+        self._outputs.close()
         if self._balancer is not None:
             self._balancer.close()
 
@@ -279,5 +337,18 @@ def spare_slots(handle: MoeHandle) -> int:
     return handle._config.spare_experts_per_rank
 
 
-def step_unless_open(handle: MoeHandle | None) -> AbstractContextManager[object]:
-    return nullcontext() if handle is None or handle._step is not None else handle.step()
+def step_unless_open(handle: MoeHandle | None, scoring: bool) -> AbstractContextManager[object]:
+    """The step around a schedule. That of a scoring pass is collective only if it replays."""
+    if handle is not None and not scoring:
+        _require_no_block(handle)
+    if handle is None or handle._step is not None:
+        return nullcontext()
+    return handle._stepping(implicit=scoring)
+
+
+def _require_no_block(handle: MoeHandle) -> None:
+    if handle._block is not None:
+        raise MoeExtError(
+            "A step or a training schedule started inside a replay, record or live block. "
+            "Move the block into forward_step, around the model's forward."
+        )

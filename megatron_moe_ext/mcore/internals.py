@@ -69,7 +69,7 @@ def check_targets() -> None:
         (WrappedTensor(tensor), ["_wrapper"]),
     ]:
         if gone := [name for name in names if not hasattr(owner, name)]:
-            raise _unknown_release(f"{gone[0]} is gone")
+            raise unknown_release(f"{gone[0]} is gone")
     for target, arguments in _MEGATRON.items():
         _check_signature(target, arguments)
     _check_signature(_TOPK, "fused" if miles_replay_manager() else "fused router_replay")
@@ -94,15 +94,15 @@ def _check_signature(target: str, arguments: str) -> None:
     try:
         found = inspect.signature(pkgutil.resolve_name(f"megatron.core.{target}")).parameters
     except (ImportError, AttributeError):
-        raise _unknown_release(f"{name} is gone") from None
+        raise unknown_release(f"{name} is gone") from None
     # Another plugin's wrapper may hide the signature behind *args.
     hidden = any(item.kind is item.VAR_POSITIONAL for item in found.values())
     if not hidden and [argument for argument in found if argument in wanted] != wanted:
         change = f"takes ({', '.join(found)}) where ({', '.join(wanted)}) are needed"
-        raise _unknown_release(f"{name} {change}")
+        raise unknown_release(f"{name} {change}")
 
 
-def _unknown_release(change: str) -> MoeExtError:
+def unknown_release(change: str) -> MoeExtError:
     return MoeExtError(
         f"In megatron-core {__version__} with torch {torch.__version__}, {change}. "
         "Install a release from 0.16 to 0.21, with torch 2.6 to 2.14."

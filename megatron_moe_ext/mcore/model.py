@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-import numpy as np
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -108,6 +107,9 @@ class Topology:
     # As an engine numbers the layers. `HybridModel` may split each of them in two.
     engine_shape: ModelShape
     groups: ProcessGroupCollection
+    num_chunks: int  # over the whole pipeline
+    # Without a step, a forward can be sure only of the ranks of its own pipeline stage.
+    one_stage: bool = False
 
     @classmethod
     def gather(cls, owners: Sequence[GPTModel]) -> "Topology":
@@ -131,20 +133,17 @@ class Topology:
         if all(split for _, split in stages):
             halves = tuple(number // 2 for number in numbers)
             engine_shape = ModelShape((config.num_layers + 1) // 2, halves, *sizes)
-        return cls(shape, engine_shape, groups)
+        return cls(shape, engine_shape, groups, groups.pp.size() * len(owners))
 
     @property
     def is_first_rank(self) -> bool:
-        return bool(self.groups.pp.rank() == 0 and self.groups.tp_dp_cp.rank() == 0)
+        return all(group.rank() == 0 for group in self.all_ranks)
 
     @property
     def all_ranks(self) -> list[dist.ProcessGroup]:
         """A reduction over each of these in turn covers the whole model."""
-        return [group for group in (self.groups.tp_dp_cp, self.groups.pp) if group.size() > 1]
-
-    def no_routes(self, tokens: int) -> Routes:
-        size = tokens, len(self.shape.moe_layers), self.shape.topk
-        return Routes(np.full(size, -1, dtype=np.int16))
+        groups = [self.groups.tp_dp_cp] + [self.groups.pp] * (not self.one_stage)
+        return [group for group in groups if group.size() > 1]
 
     def everyones(self, item: T) -> list[T]:
         """Each rank's item. Collective."""
@@ -172,14 +171,17 @@ class Topology:
 
 
 def route_columns(
-    routes: list[Routes], topology: Topology, ordinals: list[int] | None = None
+    routes: Sequence[Routes | None], topology: Topology, ordinals: list[int] | None = None
 ) -> list[list[int]]:
     """Check the routes, and give for each the places of the MoE layers on its layer axis.
 
     With `ordinals` it gives those layers alone, which the routes must not lack.
     """
-    columns = []
+    columns: list[list[int]] = []
     for i, item in enumerate(routes):
+        if item is None:
+            columns.append(list(ordinals or ()))
+            continue
         by_megatron = item.expert_ids.shape[1] == topology.shape.num_layers
         shape = topology.shape if by_megatron else topology.engine_shape
         every = layer_columns(shape, item, f"Sequence {i}")
@@ -196,12 +198,14 @@ def route_columns(
 
 @dataclass(frozen=True)
 class Place:
-    """Where an MoE layer stands in the whole model. Both count from 0."""
+    """Where an MoE layer stands in the whole model. All count from 0."""
 
     number: int  # among all layers
     ordinal: int  # among the MoE layers
     # Hash routing is a function of the token id, and the engines return nothing for it.
     hashed: bool
+    position: int  # of the entry of `decoder.layers` that holds it
+    sends_at: int  # the position of its attention, which in a `HybridModel` is the one before
 
 
 def _is_hashed(router: Router) -> bool:
@@ -215,14 +219,13 @@ class Layer:
     module: BaseMoELayer
     # An adapter library may keep a second copy of the router, and call one of the two.
     routers: list[Router]
-    position: int  # of the entry of `decoder.layers` that holds it
-    sends_at: int  # the position of its attention, which in a `HybridModel` is the one before
 
 
 @dataclass(frozen=True)
 class Chunk:
     """One VPP chunk on this rank. Its MoE layers are indexed from 0."""
 
+    number: int  # in the order in which a micro-batch passes the pipeline's chunks
     owner: GPTModel
     decoder: TransformerBlock
     layers: list[Layer]
@@ -230,20 +233,20 @@ class Chunk:
     causal: bool
 
     @classmethod
-    def find(cls, owner: GPTModel, shape: ModelShape) -> "Chunk":
+    def find(cls, number: int, owner: GPTModel, shape: ModelShape) -> "Chunk":
         decoder, layers = owner.decoder, []
         for position, block in enumerate(decoder.layers):
             for module in _inside(block, BaseMoELayer):
-                number, routers = module.layer_number - 1, _inside(module.router, Router)
+                at, routers = module.layer_number - 1, _inside(module.router, Router)
                 if not routers:
                     raise MoeExtError(
-                        f"Layer {number} has a {type(module.router).__name__}, which neither is "
+                        f"Layer {at} has a {type(module.router).__name__}, which neither is "
                         "nor holds one of Megatron's routers. Derive it from Router."
                     )
                 hashed = _is_hashed(routers[0])
-                place = Place(number, shape.moe_layers.index(number), hashed)
                 sends_at = max(position - hasattr(decoder, "layer_type_list"), 0)
-                layers.append(Layer(place, module, routers, position, sends_at))
+                place = Place(at, shape.moe_layers.index(at), hashed, position, sends_at)
+                layers.append(Layer(place, module, routers))
         parts = [decoder, *(layer.module for layer in layers)]
         configs = list({id(part.config): part.config for part in parts}.values())
         for config in configs:
@@ -253,9 +256,10 @@ class Chunk:
                     "megatron-moe-ext cannot run with a num_moe_experts or moe_router_topk that "
                     "differs between layers. Use one value."
                 )
-        require_known_row_order(decoder, [layer.position for layer in layers])
+        require_known_row_order(decoder, [layer.place.position for layer in layers])
         masks = {getattr(part, "attn_mask_type", None) for part in decoder.modules()} - {None}
-        return cls(owner, decoder, layers, configs, all("causal" in str(mask) for mask in masks))
+        causal = all("causal" in str(mask) for mask in masks)
+        return cls(number, owner, decoder, layers, configs, causal)
 
     @property
     def ignores_padding(self) -> bool:

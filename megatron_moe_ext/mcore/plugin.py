@@ -14,10 +14,10 @@ from megatron_moe_ext.config import Config, resolve_config
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.mcore import fixes
+from megatron_moe_ext.mcore.experts.router import patch_miles_fork, patch_routers
 from megatron_moe_ext.mcore.handle import MoeHandle, handle_of, spare_slots, step_unless_open
 from megatron_moe_ext.mcore.internals import check_targets
 from megatron_moe_ext.mcore.model import language_models
-from megatron_moe_ext.mcore.router import patch_miles_fork, patch_routers
 from megatron_moe_ext.mcore.schedules import patch_schedules
 from megatron_moe_ext.overrides import Overrides
 
@@ -107,11 +107,11 @@ def _attach(owners: list[GPTModel], spares: int | None, replay: bool) -> MoeHand
     return handle
 
 
-def _step_for(model: Sequence[nn.Module]) -> AbstractContextManager[object]:
-    """The step to open around a training schedule, unless the caller has opened one."""
+def _step_for(model: Sequence[nn.Module], forward_only: bool) -> AbstractContextManager[object]:
+    """The step to open around a schedule, unless the caller has opened one."""
     if not (_config or _once_attached) or not (owners := language_models(model)):
         return nullcontext()
     new = owners[0] not in _once_attached and not handle_of(owners[0])
-    if new and _auto_attach and _config is not None:
+    if new and _auto_attach and _config is not None and not forward_only:
         _attach(owners, None, replay=False)
-    return step_unless_open(handle_of(owners[0]))
+    return step_unless_open(handle_of(owners[0]), forward_only)

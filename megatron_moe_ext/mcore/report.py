@@ -1,37 +1,44 @@
-"""What a step reports. Shapes: M MoE layers, E experts."""
+"""What a step reports. Shapes: M MoE layers, E experts, N samples."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from megatron_moe_ext.diagnosis.agreement import Counts, share, shares
+from megatron_moe_ext.diagnosis.finding import CAUSES, Finding
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.rollouts.routes import Routes
 
 
 @dataclass(frozen=True)
 class Totals:
     """A step's sums over all ranks, on the host."""
 
-    counts: Tensor  # int64 [EP ranks or 1, M, E], by the rank that held the tokens
+    trains: bool
     sums: dict[str, float]
+    layouts: np.ndarray  # [chunks]: a digest of the rows that each replayed, or 0
+    counts: np.ndarray  # int64 [EP ranks or 1, M, E], by the rank that held the tokens
+    # Each last axis has the cells without a route, and all cells.
+    missing: np.ndarray  # [M, 2, 2]: of all tokens, then of those that nobody excused
+    gaps: np.ndarray  # [N, 2, 2]: of the latter, then of the generated ones among them
     agreement: Counts
-    missing: np.ndarray  # [M, 2]: the tokens without a route, and those that should have one
 
 
 class StepReport:
     """What one step routed. Filled when the step ends, and equal on all ranks.
 
     Attributes:
-        findings: The faults behind this step's agreement alarms. Each has `cause`, `samples`
-            (their names), `layer` (the first bad one, or None), `evidence` and `remedy`.
+        findings: What its checks found, but for the `ignored_causes`.
+        recorded: With `record=True`, the routers' own top-k for each micro-batch and sample, in
+            this rank's layers.
     """
 
     def __init__(self) -> None:
         self._totals: Totals | None = None
-        self.findings: list[dict[str, Any]] = []
+        self.findings: list[Finding[str]] = []
+        self.recorded: list[list[Routes]] = []
 
     def _finished(self) -> Totals:
         if self._totals is None:
@@ -39,9 +46,9 @@ class StepReport:
         return self._totals
 
     @property
-    def expert_counts(self) -> Tensor:
+    def expert_counts(self) -> torch.Tensor:
         """int64 `[MoE layers, experts]` on the CPU: each real token once."""
-        return self._finished().counts.sum(0)
+        return torch.from_numpy(self._finished().counts.sum(0))
 
     @property
     def layer_agreement(self) -> np.ndarray:
@@ -51,36 +58,37 @@ class StepReport:
     @property
     def layer_missing(self) -> np.ndarray:
         """`[MoE layers]`: each layer's `moe/fallback_fraction`, NaN where it takes no routes."""
-        return shares(self._finished().missing)
+        return shares(self._finished().missing[:, 0])
 
     def metrics(self) -> dict[str, float]:
         """A fixed set of `moe/...` values, ready for a logger."""
         totals = self._finished()
         sums, layers = totals.sums, totals.agreement.layers
-        agreement, missing = share(layers), share(totals.missing)
+        # What was not measured must not read as perfect.
+        agreement, missing = _or(share(layers), 0.0), _or(share(totals.missing[:, 0]), 1.0)
 
-        def ratio(part: str, whole: str, otherwise: float) -> float:
-            return sums[part] / sums[whole] if sums[whole] else otherwise
+        def ratio(part: str, whole: str) -> float:
+            return sums[part] / sums[whole] if sums[whole] else 0.0
 
-        def of_replay(value: float) -> float:
-            """An empty segment repeats the whole, and no replay is no agreement."""
-            return _or(value, _or(agreement, 0.0))
-
-        counts = totals.counts.numpy().sum(0)
-        mean = counts.mean(1)
-        skew = np.divide(counts.max(1), mean, out=np.ones_like(mean), where=mean > 0)
+        counts = totals.counts.sum(0)
+        counts = counts[counts.any(axis=1)]
+        skew = (counts.max(1) / counts.mean(1)).sum() / max(len(counts), 1)
+        causes = [found.cause for found in self.findings]
         return {
-            "moe/agreement": _or(agreement, 1.0),
-            "moe/fallback_fraction": _or(missing, 0.0),
-            "moe/rank_imbalance": ratio("balanced", "layer_calls", 1.0),
-            "moe/rank_imbalance_unbalanced": ratio("unbalanced", "layer_calls", 1.0),
-            "moe/expert_imbalance": float(skew.mean()),
+            "moe/agreement": agreement,
+            "moe/fallback_fraction": missing,
+            "moe/rank_imbalance": ratio("balanced", "layer_calls"),
+            "moe/rank_imbalance_unbalanced": ratio("unbalanced", "layer_calls"),
+            "moe/expert_imbalance": float(skew),
             "moe/balancing_bytes_sent": sums["bytes_sent"],
-            "moe/balancing_predicted_saving": ratio("saving", "stock_time", 0.0),
-            "moe/replayed_fraction": _or(1 - missing, 0.0),
-            "moe/agreement_worst_layer": of_replay(np.fmin.reduce(self.layer_agreement)),
-            "moe/agreement_prompt": of_replay(share(layers[:, 0])),
-            "moe/agreement_generated": of_replay(share(layers[:, 1])),
+            "moe/balancing_predicted_saving": ratio("saving", "stock_time"),
+            "moe/replayed_fraction": 1 - missing,
+            "moe/proved_fraction": ratio("proved", "provable"),
+            "moe/agreement_worst_layer": _or(np.fmin.reduce(self.layer_agreement), agreement),
+            "moe/agreement_prompt": _or(share(layers[:, 0]), agreement),
+            "moe/agreement_generated": _or(share(layers[:, 1]), agreement),
+            "moe/findings": float(len(causes)),
+            **{f"moe/findings/{cause}": float(cause in causes) for cause in CAUSES},
         }
 
 

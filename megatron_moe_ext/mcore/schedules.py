@@ -8,7 +8,7 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
-from megatron_moe_ext.mcore.batch import Batch
+from megatron_moe_ext.mcore.batch import Batch, Inputs
+from megatron_moe_ext.mcore.convention import Convention
 from megatron_moe_ext.mcore.micro_batch import MicroBatch, Run
 from megatron_moe_ext.mcore.model import Chunk
-from megatron_moe_ext.mcore.replicas.balancer import Balancer
 from megatron_moe_ext.mcore.trail import Trail
 from megatron_moe_ext.mcore.unsupported import require_supported
 from megatron_moe_ext.overrides import Overrides
@@ -38,12 +38,13 @@ class _Running:
     chunks: Sequence[nn.Module]
     calls: Counter[int] = field(default_factory=Counter)  # of forward_step, by id of the chunk
     last: bool = False  # whether forward_step is in a chunk's last micro-batch
+    call: object = None  # stands for the call of forward_step that is running
 
     def forward_step(
         self, step: Call, data: object, chunk: nn.Module, *args: Any, **kw: Any
     ) -> object:
         self.calls[id(chunk)] += 1
-        self.last = self.calls[id(chunk)] >= self.run.size
+        self.last, self.call = self.calls[id(chunk)] >= self.run.size, object()
         return step(data, chunk, *args, **kw)
 
 
@@ -75,15 +76,15 @@ def is_rerun() -> bool:
 
 
 def patch_schedules(
-    overrides: Overrides, step_for: Callable[[Sequence[nn.Module]], AbstractContextManager[object]]
+    overrides: Overrides,
+    step_for: Callable[[Sequence[nn.Module], bool], AbstractContextManager[object]],
 ) -> str:
     """A launcher then gets statistics, balancing and alarms without calling `moe.step()`."""
 
     def run(schedule: Call, **kwargs: Any) -> object:
         global _retrying
         try:
-            step = nullcontext() if kwargs.get("forward_only") else step_for(kwargs["model"])
-            with step, _following(kwargs):
+            with step_for(kwargs["model"], bool(kwargs.get("forward_only"))), _following(kwargs):
                 return schedule(**kwargs)
         finally:
             _retrying = False
@@ -104,22 +105,26 @@ def patch_schedules(
     stash = sys.modules.get("megatron.core.transformer.moe.paged_stash")
     if runner := getattr(stash, "PagedStashRunner", None):
         overrides.wrap(runner, "prepare_for_rerun", retry)
-    return "the schedules, to open a step around each training forward-backward"
+    return "the schedules, to open a step around each forward-backward"
 
 
 class Schedule:
-    """Follows one chunk. `new` gives the next forward's micro-batch, or None to stay out of it."""
+    """Follows one chunk.
+
+    `new` gives the next forward's micro-batch, or None to stay out of it. It is told which call of
+    `forward_step` is running, if any. `intervenes` says that no recompute may be left alone.
+    """
 
     def __init__(
-        self, chunk: Chunk, new: Callable[[Chunk], MicroBatch | None], balancer: Balancer | None
+        self, chunk: Chunk, new: Callable[[Chunk, object], MicroBatch | None], intervenes: bool
     ) -> None:
-        self._chunk, self._new, self._balancer = chunk, new, balancer
+        self._chunk, self._new, self._convention = chunk, new, Convention()
         self._trail: Trail[MicroBatch | None] = Trail()
         self._entered: MicroBatch | None = None
         self._since = 0  # the first autograd node of the decoder call that is running
-        self._input_ids: Tensor | None = None
+        self._inputs = Inputs()
         # Once this is set, a recompute that has lost its micro-batch might be wrong.
-        self._intervenes = balancer is not None
+        self._intervenes = intervenes
         self.last_device: torch.device | None = None
 
     def install(self, overrides: Overrides) -> None:
@@ -154,37 +159,30 @@ class Schedule:
             self._entered = before
 
     def _open(self) -> MicroBatch | None:
-        micro_batch, owner = self._new(self._chunk), self._chunk.owner
-        if micro_batch and _running and any(owner in c.modules() for c in _running[-1].chunks):
-            micro_batch.join(_running[-1].run, _running[-1].last)
+        owner, running = self._chunk.owner, _running[-1] if _running else None
+        if running is None or not any(owner in chunk.modules() for chunk in running.chunks):
+            return self._new(self._chunk, None)
+        if micro_batch := self._new(self._chunk, running.call):
+            micro_batch.join(running.run, running.last)
         return micro_batch
 
-    def _begin(self, micro_batch: MicroBatch, hidden: Tensor, *inputs: Any) -> None:
+    def _begin(self, micro_batch: MicroBatch, hidden: Tensor, inputs: Inputs) -> None:
         config, self.last_device = self._chunk.decoder.config, hidden.device
         if micro_batch.block is not None and micro_batch.block.steers:
             require_supported(config, replay=True)
             self._intervenes = True
-        ids = micro_batch.begin(Batch(config, micro_batch.topology.groups, hidden, *inputs))
-        if self._balancer is not None:
-            self._balancer.plan(micro_batch, ids)
-
-    def _send_weights(self, micro_batch: MicroBatch | None, position: int) -> None:
-        """Before a layer's attention, so that they travel while it runs."""
-        if self._balancer is not None and micro_batch is not None:
-            for index, layer in enumerate(self._chunk.layers):
-                # A recompute goes through the layers backwards.
-                early = layer.sends_at == position and not micro_batch.finished
-                if early or layer.position == position:
-                    self._balancer.send(micro_batch, index)
+        groups = micro_batch.topology.groups
+        micro_batch.begin(Batch(config, groups, hidden, inputs, self._convention))
 
     # The ordinary schedules.
 
     def _model_forward(self, forward: Call, *args: Any, **kwargs: Any) -> object:
-        self._input_ids = args[0] if args else kwargs.get("input_ids")
+        given = kwargs | dict(zip(("input_ids", "position_ids"), args, strict=False))
+        self._inputs = Inputs(given.get("input_ids"), given.get("position_ids"))
         try:
             return forward(*args, **kwargs)
         finally:
-            self._input_ids = None
+            self._inputs = Inputs()
 
     def _decoder_forward(self, forward: Call, *args: Any, **kwargs: Any) -> object:
         decoder, in_backward = self._chunk.decoder, internals.running_node() is not None
@@ -198,7 +196,7 @@ class Schedule:
         )
         if micro_batch := None if in_backward else self._open():
             packed, mask = kwargs.get("packed_seq_params"), kwargs.get("padding_mask")
-            self._begin(micro_batch, hidden, self._input_ids, packed, mask)
+            self._begin(micro_batch, hidden, Inputs(*self._inputs[:2], packed, mask))
         self._since = internals.node_number()
         try:
             with self._enter(micro_batch):
@@ -212,7 +210,8 @@ class Schedule:
 
     def _layer_forward(self, position: int, forward: Call, *args: Any, **kwargs: Any) -> object:
         with self._enter(micro_batch := self.current()):
-            self._send_weights(micro_batch, position)
+            if micro_batch is not None:
+                micro_batch.before_layer(position)
             output = forward(*args, **kwargs)
         # In a recompute too, for a checkpoint inside the one that is running.
         self._mark(_first(args, kwargs), output, micro_batch)
@@ -234,12 +233,13 @@ class Schedule:
             micro_batch.block.used = True
         # These must not refer to the plan or its nodes: Megatron counts on those dying at once.
         state, embed = plan.state, plan.pre_process.forward_func
-        last = self._chunk.layers[-1].position if self._chunk.layers else None
+        last = self._chunk.layers[-1].place.position if self._chunk.layers else None
 
         def begin() -> object:
             hidden = embed()
             packed, mask = state.packed_seq_params, getattr(state, "padding_mask", None)
-            self._begin(micro_batch, hidden, state.input_ids, packed, mask)
+            inputs = Inputs(state.input_ids, state.position_ids, packed, mask)
+            self._begin(micro_batch, hidden, inputs)
             if last is None:
                 micro_batch.finish()
             return hidden
@@ -247,7 +247,7 @@ class Schedule:
         def run(position: int, name: str, submodule: Call, *args: object) -> object:
             with self._enter(micro_batch):
                 if name in ("attn", "pre_dispatch_computation"):
-                    self._send_weights(micro_batch, position)
+                    micro_batch.before_layer(position)
                 output = submodule(*args)
             # Here and not in the last node, which is on the communication stream.
             if (position, name) == (last, "mlp") and not micro_batch.finished:
@@ -256,9 +256,13 @@ class Schedule:
 
         plan.pre_process.forward_func = begin
         for layer in self._chunk.layers:
-            for name, node in vars(plan.get_layer(layer.position)).items():
+            if not hasattr((nodes := plan.get_layer(layer.place.position)), "mlp"):
+                raise internals.unknown_release("the overlap schedule has no node named mlp")
+            for name, node in vars(nodes).items():
                 if hasattr(node, "submodule"):
-                    node.submodule = functools.partial(run, layer.position, name, node.submodule)
+                    node.submodule = functools.partial(
+                        run, layer.place.position, name, node.submodule
+                    )
         return plan
 
 

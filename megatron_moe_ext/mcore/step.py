@@ -1,207 +1,223 @@
 """Adding up the micro-batches of one step, on the device and then across ranks.
 
-Shapes: M MoE layers of the model, L of one chunk, E experts, P slots, K top-k, R router rows.
+Shapes: M MoE layers of the model, L of one chunk, E experts, K top-k, R router rows.
 """
 
 import collections
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Number
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_moe_ext.diagnosis.agreement import PARTS, Counts, chance
+from megatron_moe_ext.diagnosis.agreement import PARTS, Counts
+from megatron_moe_ext.diagnosis.tokens import WrongToken
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
 from megatron_moe_ext.mcore.batch import to_device
+from megatron_moe_ext.mcore.block import Block
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
-from megatron_moe_ext.rollouts.routes import Routes
+from megatron_moe_ext.rollouts.sample import Sample
 
 _SUMS = [
-    "found",  # tokens that reached a router, of those
-    "declared",  # that the caller described
+    "found",  # tokens that reached a router, which must be from
+    "least",  # this many
+    "most",  # to this many
+    "proved",  # tokens that were compared with input_ids, of those
+    "provable",  # that were replayed
+    "wrong_tokens",
+    "uncovered",  # forwards with text in their padding
+    "replays",  # forwards
+    "failed",  # tokens of samples that came with no routes
     "unbalanced",  # imbalances, summed over
     "balanced",
     "layer_calls",
-    "replays",  # forwards
-    "trainings",
-    "uncovered",
     "bytes_sent",
     "stock_time",  # of the experts as the planner models it, and what replicas take off it
     "saving",
 ]
 # Of the routers' own choices, per rank. Later samples are still judged, but not tested for a cause.
 _KEPT_BYTES = 2**29
+TEXT_IN_PADDING = (
+    "The batch holds text where the sequences that you passed leave only padding. Pass one Routes "
+    "or length for every sequence, with all its tokens. If your padding is on the left or is not "
+    "one repeated token, pass token_index."
+)
 
 
-def require_covered(uncovered: Tensor | float) -> None:
-    if uncovered:
-        raise MoeExtError(
-            "The batch holds text where the sequences that you passed leave only padding. Pass one "
-            "Routes or length for every sequence, with all its tokens. If your padding is not one "
-            "repeated token, pass token_index."
-        )
-
-
-@dataclass(frozen=True)
-class Replayed:
-    """A replayed forward of one chunk, kept until the step ends in case it needs a diagnosis."""
+@dataclass
+class Forward:
+    """One chunk's forward in a block, kept until the step ends in case it needs a diagnosis."""
 
     first: int  # its first sample's number among this data-parallel rank's
     ordinals: list[int]
-    routes: list[Routes]
-    prompt_lengths: list[int]
+    samples: list[Sample]
     names: list[str]
     rows: Rows
-    own: Tensor | None  # int16 [L, K, R], on the host once the step has read its sums
+    own: Tensor | None = None  # int16 [L, K, R], on the host once the step has read its sums
 
 
-class Step:
-    """This rank's share of an open step.
+class _Sums:
+    def __init__(self) -> None:
+        self.sums: dict[str, Any] = {}
 
-    Attributes:
-        rerun: Whether it repeats the step before it.
-        error: What went wrong on this rank. Every rank raises it when the step ends.
-        routes: Those of its micro-batches, if the caller has announced them.
-        at_end: Collective work that can wait until then.
-        replayed: Its replayed forwards, if it is `watched`.
-        samples_per_rank: The most that any data-parallel rank replayed. Known at the end.
-    """
-
-    def __init__(self, topology: Topology, rerun: bool, watched: bool = False) -> None:
-        self._topology, self.rerun = topology, rerun
-        self.replayed: list[Replayed] = []
-        self.samples_per_rank = 0
-        self._watched, self._room = watched, _KEPT_BYTES
-        # The samples and the forwards that each chunk has replayed, by its first MoE ordinal.
-        self._samples, self._forwards = collections.Counter[int](), collections.Counter[int]()
-        self.report = StepReport()
-        self.error: str | None = None
-        self.routes: list[list[Routes]] = []
-        self.at_end: list[Callable[[], None]] = []
-        self._sums: dict[str, Tensor | float] = dict.fromkeys(_SUMS, 0)
-        # Parts of the tables that `finish` lists, by table, first row and whether on the device.
-        self._rows: dict[tuple[str, int, bool], Tensor | np.ndarray] = {}
-        self._by_part: list[tuple[int, Tensor]] = []  # each forward's first sample and counts
-        self._loads: list[Tensor] = []  # [2, L, EP ranks] per micro-batch: before and after
-
-    def add(self, **sums: Tensor | float) -> None:
+    def add(self, **sums: Tensor | float | np.integer) -> None:
         for name, value in sums.items():
-            self._sums[name] = self._sums[name] + value
+            self.sums[name] = self.sums[name] + value if name in self.sums else value
+
+
+class Tally(_Sums):
+    """This rank's counts of a step's forwards with gradients, or of those without."""
+
+    def __init__(self, topology: Topology, kept_bytes: int) -> None:
+        super().__init__()
+        self._dp, self._room = topology.groups.dp, kept_bytes
+        self.forwards: list[Forward] = []
+        # By chunk, which all meet the samples in one order.
+        self.samples, self._seen = collections.Counter[int](), collections.Counter[int]()
+        # Parts of the tables that `Step.reduce` lists, by table, first row and whether on the host.
+        self.rows: dict[tuple[str, int, bool], Tensor | np.ndarray] = {}
+        self.loads: list[Tensor] = []  # [2, L, EP ranks] per forward: without and with replicas
 
     def add_rows(self, table: str, first: int, rows: Tensor | np.ndarray) -> None:
         """Add to a table, from its row `first` on."""
-        key = table, first, isinstance(rows, Tensor)
-        self._rows[key] = rows + self._rows[key] if key in self._rows else rows
+        key = table, first, isinstance(rows, np.ndarray)
+        self.rows[key] = rows + self.rows[key] if key in self.rows else rows
 
-    def add_replay(
-        self,
-        ordinals: list[int],
-        routes: list[Routes],
-        prompt_lengths: list[int],
-        names: list[str] | None,
-        rows: Rows,
-        own: Tensor,
-        by_part: Tensor,
-    ) -> None:
-        """`by_part` is `[samples * segments * parts, 2]`. All chunks meet samples in one order."""
-        self.add(replays=1)
-        if not self._watched:
-            return
-        first, forward = self._samples[ordinals[0]], self._forwards[ordinals[0]]
-        self._samples[ordinals[0]] += len(routes)
-        self._forwards[ordinals[0]] += 1
-        self._by_part.append((first, by_part.view(len(routes), 2, PARTS, 2)))
-        dp = self._topology.groups.dp
-        where = f"of micro-batch {forward}" + f" on DP rank {dp.rank()}" * (dp.size() > 1)
-        names = names or [f"sequence {i} {where}" for i in range(len(routes))]
+    def enter(self, chunk: int, ordinals: list[int], block: Block, rows: Rows) -> Forward:
+        where = f" of micro-batch {self._seen[chunk]}"
+        where += f" on DP rank {self._dp.rank()}" * (self._dp.size() > 1)
+        forward = Forward(self.samples[chunk], ordinals, block.samples, block.names(where), rows)
+        self._seen[chunk] += 1
+        if block.replays:
+            self.add(replays=1)
+            self.samples[chunk] += len(block.samples)
+            self.forwards.append(forward)
+        return forward
+
+    def keep(self, forward: Forward, own: Tensor) -> None:
         self._room -= own.nbytes
-        kept = own.to("cpu", non_blocking=True) if self._room >= 0 else None
-        self.replayed.append(Replayed(first, ordinals, routes, prompt_lengths, names, rows, kept))
+        if self._room >= 0:
+            forward.own = own.to("cpu", non_blocking=True)
 
-    def add_loads(self, routed: Tensor, by_slot: dict[int, Tensor]) -> None:
-        """A micro-batch's rows by expert `[L, E]`, and by slot `[P]` in layers with replicas."""
-        ranks = self._topology.groups.ep.size()
-        before = routed.view(len(routed), ranks, -1).sum(2)
-        after = before.clone()
-        for layer, slots in by_slot.items():
-            after[layer] = slots.view(ranks, -1).sum(1)
-        self._loads.append(torch.stack([before, after]))
 
-    def agree(self, device: torch.device, by_ep_rank: bool = False) -> bool:
-        """Raise if any rank has an error. Returns whether any wants counts `by_ep_rank`.
+class Step(_Sums):
+    """This rank's share of an open step. Its own sums are those that every forward adds to.
 
-        Collective, and of one size whatever happened in the step.
+    Attributes:
+        topology: The ranks that take part.
+        rerun: Whether it repeats the step before it.
+        implicit: Whether it only checks a replay that the caller opened no step for.
+        pending: Whether it has forwards that `reduce` has not seen.
+        error: What went wrong on this rank. Every rank raises it when the step ends.
+        announced: The samples of its micro-batches, if the caller has given them.
+        at_end: Work that waits for the device or for other ranks, and can be left until then.
+        wrong_tokens: For each forward, a function that lists them.
+    """
+
+    def __init__(
+        self, topology: Topology, rerun: bool, implicit: bool = False, diagnosed: bool = False
+    ) -> None:
+        super().__init__()
+        self.topology, self.rerun, self.implicit = topology, rerun, implicit
+        self.pending = not implicit
+        self.report = StepReport()
+        self.error: str | None = None
+        self.announced: list[list[Sample]] = []
+        self.at_end: list[Callable[[], None]] = []
+        self.wrong_tokens: list[Callable[[], list[WrongToken]]] = []
+        self._tallies = [Tally(topology, _KEPT_BYTES * diagnosed) for _ in range(2)]
+        self._trains = False
+
+    def tally(self, trains: bool) -> Tally:
+        """The tally for a new forward. A step that trains counts only what it trains on."""
+        self.pending, self._trains = True, self._trains or trains
+        return self._tallies[trains]
+
+    @property
+    def counted(self) -> Tally:
+        return self._tallies[self._trains]
+
+    def agree(self, device: torch.device, by_ep_rank: bool = False) -> tuple[bool, int]:
+        """Raise if any rank has an error. Collective, and of one size whatever happened.
+
+        Returns whether any rank wants counts `by_ep_rank`, and the most samples that any has.
         """
-        failed, samples = self.error is not None, max(self._samples.values(), default=0)
-        if groups := self._topology.all_ranks:
-            flags = to_device(np.array([failed, by_ep_rank, samples], dtype=np.int32), device)
+        samples = [max(tally.samples.values(), default=0) for tally in self._tallies]
+        flags = [self.error is not None, by_ep_rank, self._trains, *samples]
+        if groups := self.topology.all_ranks:
+            shared = to_device(np.array(flags, dtype=np.int32), device)
             for group in groups:
-                dist.all_reduce(flags, dist.ReduceOp.MAX, group=group)
-            failed, by_ep_rank, samples = flags.tolist()
-        if failed:
-            raise MoeExtError(self._topology.first_error(self.error))
-        self.samples_per_rank = samples
-        return bool(by_ep_rank)
+                dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
+            flags = shared.tolist()
+        if flags[0]:
+            raise MoeExtError(self.topology.first_error(self.error))
+        self._trains = bool(flags[2])
+        return bool(flags[1]), flags[3 + self._trains]
 
-    def finish(self, device: torch.device, by_ep_rank: bool) -> Totals:
-        """Fill the report. Collective over the whole model."""
-        by_ep_rank = self.agree(device, by_ep_rank)
-        for work in self.at_end:
-            work()
-        groups, shape = self._topology.groups, self._topology.shape
-        if self._loads:
-            loads = torch.cat(self._loads, dim=1)
-            if groups.tp_ep.size() > 1:
-                dist.all_reduce(loads, group=groups.tp_ep)
-            before, after = (loads.amax(2) / loads.double().mean(2)).nan_to_num(1.0).sum(1)
-            self.add(unbalanced=before, balanced=after, layer_calls=loads.shape[1])
-
-        layers = len(shape.moe_layers)
+    def reduce(self, device: torch.device, by_ep_rank: bool) -> Totals:
+        """All that it has counted so far, over all its ranks. Collective."""
+        self.pending = False
+        by_ep_rank, samples = self.agree(device, by_ep_rank)
+        while self.at_end:
+            self.at_end.pop(0)()
+        groups, shape, tally = self.topology.groups, self.topology.shape, self.counted
+        sums = dict.fromkeys(_SUMS, 0) | self.sums | tally.sums | self._imbalances(tally)
+        layers, dp = len(shape.moe_layers), groups.dp
         sizes = {
             "sums": (len(_SUMS),),
+            "layouts": (self.topology.num_chunks,),
             "counts": (groups.ep.size() if by_ep_rank else 1, layers, shape.num_experts),
-            "missing": (layers, 2),
-            "layers": (layers, 2, 2),
-            "samples": (groups.dp.size(), self.samples_per_rank, 2, PARTS, 2),
+            "missing": (layers, 4),
+            "gaps": (dp.size(), samples, 4),
+            "layers": (layers, 2, 3),
+            "samples": (dp.size(), samples, 2, PARTS, 3),
         }
 
-        def tables(flat: Tensor) -> dict[str, Tensor]:
-            parts = flat.split([math.prod(size) for size in sizes.values()])
-            return {name: part.view(sizes[name]) for name, part in zip(sizes, parts, strict=True)}
+        def tables(flat: Any) -> dict[str, Any]:
+            ends = np.cumsum([math.prod(size) for size in sizes.values()]).tolist()
+            parts = zip(sizes.items(), [0, *ends], ends, strict=False)
+            return {name: flat[start:end].reshape(size) for (name, size), start, end in parts}
+
+        def add_to(flat: Any, kind: type | tuple[type, ...]) -> Any:
+            mine = tables(flat)
+            mine["counts"] = mine["counts"][groups.ep.rank() if by_ep_rank else 0]
+            mine |= {name: mine[name][dp.rank()] for name in ("gaps", "samples")}
+            for place, value in enumerate(sums.values()):
+                if isinstance(value, kind):
+                    mine["sums"][place : place + 1] += value
+            for (table, first, _), rows in tally.rows.items():
+                if isinstance(rows, kind):
+                    mine[table][first : first + len(rows)] += rows
+            return flat
 
         # One float64 buffer carries everything: it holds integers exactly up to 2**53.
-        flat = torch.zeros(sum(map(math.prod, sizes.values())), dtype=torch.float64, device=device)
-        mine = tables(flat)
-        mine["counts"] = mine["counts"][groups.ep.rank() if by_ep_rank else 0]
-        on_host = [0 if isinstance(value, Tensor) else value for value in self._sums.values()]
-        mine["sums"].add_(to_device(np.array(on_host, dtype=np.float64), device))
-        for place, value in enumerate(self._sums.values()):
-            if isinstance(value, Tensor):
-                mine["sums"][place].add_(value.to(device))
-        for (table, first, _), rows in self._rows.items():
-            added = rows if isinstance(rows, Tensor) else to_device(rows, device)
-            mine[table][first : first + len(rows)].add_(added)
-        for first, rows in self._by_part:
-            mine["samples"][groups.dp.rank(), first : first + len(rows)].add_(rows)
-        for group in self._topology.all_ranks:
+        on_host = add_to(np.zeros(sum(map(math.prod, sizes.values()))), (np.ndarray, Number))
+        flat = add_to(to_device(on_host, device), Tensor)
+        for group in self.topology.all_ranks:
             dist.all_reduce(flat, group=group)
-        host = tables(flat.cpu())
+        host = tables(flat.cpu().numpy())
+        return Totals(
+            trains=self._trains,
+            sums=dict(zip(_SUMS, host["sums"].tolist(), strict=True)),
+            layouts=host["layouts"],
+            counts=host["counts"].astype(np.int64),
+            missing=host["missing"].reshape(layers, 2, 2),
+            gaps=host["gaps"].reshape(-1, 2, 2),
+            agreement=Counts.of(host["layers"], host["samples"], host["counts"].sum(0), shape.topk),
+        )
 
-        sums = dict(zip(_SUMS, host.pop("sums").tolist(), strict=True))
-        require_covered(sums["uncovered"])
-        if abs(sums["found"] - sums["declared"]) > 0.5:
-            raise MoeExtError(
-                f"Of {sums['declared']:.0f} tokens in this step's sequences, {sums['found']:.0f} "
-                "reached the routers. Give all CP and TP ranks the same sequences, and let their "
-                "token_index hold each token exactly once."
-            )
-        counts, missing, by_layer, by_sample = (table.long() for table in host.values())
-        by_chance = chance(counts.sum(0).numpy(), shape.topk)
-        agreement = Counts(by_layer.numpy(), by_sample.flatten(0, 1).numpy(), by_chance)
-        totals = self.report._totals = Totals(counts, sums, agreement, missing.numpy())
-        return totals
+    def _imbalances(self, tally: Tally) -> dict[str, Tensor | float]:
+        if not tally.loads:
+            return {}
+        loads, group = torch.cat(tally.loads, dim=1), self.topology.groups.tp_ep
+        if group.size() > 1:
+            dist.all_reduce(loads, group=group)
+        before, after = (loads.amax(2) / loads.double().mean(2)).nan_to_num(1.0).sum(1)
+        return dict(unbalanced=before, balanced=after, layer_calls=loads.shape[1])

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.rollouts.payload import as_tokens
 from megatron_moe_ext.rollouts.routes import Routes, absent_layers, declared, has_route, make_routes
-from megatron_moe_ext.rollouts.sample import Sample
+from megatron_moe_ext.rollouts.sample import Sample, shared_prefix
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,13 +37,7 @@ class Rollout(Sample):
         missing = self.routes.holes()
         held = missing[0].start if missing else len(self.token_ids) - 1
         # vLLM before 0.30 stops on an assertion when the offset is the whole prompt.
-        return min(held, _shared_prefix(self.token_ids, prompt[:-1]))
-
-
-def _shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(a[:length] != b[:length])
-    return int(differing[0]) if len(differing) else length
+        return min(held, shared_prefix(self.token_ids, prompt[:-1]))
 
 
 def stitch(turns: Iterable[Rollout]) -> Rollout:
@@ -59,7 +53,7 @@ def stitch(turns: Iterable[Rollout]) -> Rollout:
     last = turns[-1]
     ids = last.routes.expert_ids.astype(np.result_type(*(t.routes.expert_ids for t in turns)))
     for turn in reversed(turns[:-1]):
-        rows = turn.routes.expert_ids[: _shared_prefix(turn.token_ids, last.token_ids)]
+        rows = turn.routes.expert_ids[: shared_prefix(turn.token_ids, last.token_ids)]
         if rows.shape[1:] != ids.shape[1:]:
             raise MoeExtError(
                 f"{turn.name} has {turn.routes!r}, but {last.name} has {last.routes!r}. "
@@ -90,6 +84,6 @@ def _declared(turns: list[Rollout]) -> np.ndarray:
     tokens = turns[-1].token_ids
     mask = np.zeros(len(tokens), bool)
     for number, turn in enumerate(turns):
-        part = declared(turn.routes)[: _shared_prefix(turn.token_ids, tokens)]
+        part = declared(turn.routes)[: shared_prefix(turn.token_ids, tokens)]
         mask[: len(part)] |= part & ~np.logical_and.accumulate(part) if number else part
     return mask

@@ -61,6 +61,23 @@ class Sample:
         return f"{type(self).__name__}({facts})"
 
 
+def partly_known(
+    length: int, routes: Routes | None = None, prompt_length: int = 0, name: str = ""
+) -> Sample:
+    """For a caller who gave no token ids. They are those that the routes know, and otherwise -1."""
+    known = routes.token_ids if routes else None
+    tokens = np.broadcast_to(-1, length) if known is None else known
+    sample = Sample.__new__(Sample)
+    vars(sample).update(token_ids=tokens, prompt_length=prompt_length, routes=routes, name=name)
+    return sample
+
+
+def shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length
+
+
 def _logprobs(given: object, generated: int) -> np.ndarray:
     logprobs = as_vector(given, "fiu", "logprobs", "Pass one number per generated token.")
     if len(logprobs) != generated:

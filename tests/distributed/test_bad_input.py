@@ -1,6 +1,5 @@
 """What cannot work gets one error that names it, before any weight changes."""
 
-import warnings
 from contextlib import nullcontext
 
 from tests.support import models, ranks, training
@@ -25,7 +24,7 @@ def refused(message):
 
 def start(config=None, setup=None):
     setup = setup or Setup()
-    ext.apply_patches(config)
+    ext.apply_patches(training.UNCHECKED | (config or {}))
     [model] = models.build(setup)
     return model, ext.attach(model), training.micro_batches(training.samples(setup), setup)[0]
 
@@ -173,39 +172,18 @@ def test_a_token_index_that_loses_tokens_between_cp_ranks_is_noticed():
         model, moe, batch = start(setup=Setup(cp=2, batching="reversed"))
         index = batch.extra["token_index"]
         index[index == 1] = -1
-        with refused("reached the routers"), moe.step():  # noqa: SIM117
+        with refused("routers got .*% of the tokens"), moe.step():  # noqa: SIM117
             with moe.replay(batch.routes, token_index=index):
                 model(**batch.inputs)
 
     ranks.run(2, rank)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_alarms_warn_once_or_raise(strict):
-    def rank():
-        model, moe, batch = start({"strict": strict})
-        missing = [routes.with_live(np.ones(routes.num_tokens, bool)) for routes in batch.routes]
-
-        def step(routes):
-            with moe.step(), moe.replay(routes):
-                model(**batch.inputs)
-
-        for routes, setting in [(batch.routes, "min_agreement"), (missing, "max_fallback")]:
-            with refused(setting) if strict else pytest.warns(ext.MoeExtWarning, match=setting):
-                step(routes)
-            if not strict:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("error", ext.MoeExtWarning)
-                    step(routes)
-
-    ranks.run(1, rank)
-
-
 @pytest.mark.parametrize("batching", ["padded", "packed"])
 def test_tokens_that_no_routes_cover_are_not_taken_for_padding(batching):
     def rank():
         setup = Setup(batching=batching)
-        model, moe, _ = start({"min_agreement": 0}, setup)
+        model, moe, _ = start(setup=setup)
         sample = training.Sample(np.arange(1, 16), np.tile([0, 1], (14, 4, 1)))
         batch = training.micro_batch([sample, sample], setup)
         whole, short = batch.routes[0], batch.routes[0].truncate(7)

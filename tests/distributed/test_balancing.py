@@ -44,7 +44,7 @@ def test_a_rank_whose_experts_get_no_token():
     setup = Setup(ep=2, run=layouts.FULL)
 
     def rank():
-        ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         model, found = models.with_ddp(models.build(setup), setup), []
         sample = training.Sample(np.arange(16), np.tile([0, 1], (16, 4, 1)))
         batches = [training.micro_batch([sample, sample], setup)]
@@ -65,7 +65,7 @@ def test_a_checkpoint_saved_with_balancing_loads_in_stock_megatron(tmp_path):
 
     def train_and_save():
         setup = Setup(ep=2)
-        ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         model = models.with_ddp(models.build(setup), setup)
         optimizer, moe = models.adam(model, setup), ext.attach(model, spare_experts_per_rank=1)
         batches = training.micro_batches(training.samples(setup), setup)

@@ -59,7 +59,7 @@ def test_a_copy_is_independent_and_not_attached(make_copy, spares):
     @torch.no_grad()  # Megatron's dispatcher keeps tensors that deepcopy would refuse
     def rank():
         setup = Setup(ep=2)
-        ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         [model] = models.build(setup)
         batch = training.micro_batches(training.samples(setup), setup)[0]
         stock, moe = model(**batch.inputs), ext.attach(model, spare_experts_per_rank=spares)

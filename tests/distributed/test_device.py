@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.mcore.micro_batch import MicroBatch
+from megatron_moe_ext.mcore.convention import Convention
+from megatron_moe_ext.mcore.experts.load import Load
 from megatron_moe_ext.mcore.replicas.dispatch import to_slots
 from tests.support.models import Setup
 
@@ -22,10 +23,11 @@ def test_no_host_sync_is_added(spares):
 @pytest.mark.parametrize("read", ["tolist", "cpu", "numpy", "nonzero"])
 def test_a_planted_host_sync_is_caught(read):
     def rank():
-        def reading(self, layer, routing):
+        def reading(self, micro_batch, layer, routing, count=Load.count):
             getattr(routing, read)()
+            count(self, micro_batch, layer, routing)
 
-        MicroBatch.count_slots = reading  # runs in a balanced layer and its recompute
+        Load.count = reading  # runs in each layer and its recompute
         return checks.added_host_reads(Setup(ep=2, run=layouts.FULL), 1)
 
     assert ranks.run(2, rank) == [{read: 6}] * 2
@@ -67,13 +69,15 @@ def test_a_micro_batch_runs_on_the_meta_device_from_pinned_memory():
         model.forward, model.decoder.forward = only_the_routers, route
         moe = ext.attach(model)
         torch.Tensor.pin_memory, torch.Tensor.to = pin_memory, to
-        routes = [ext.Routes(np.tile(np.arange(4), (n, 4, 1))) for n in (2, 5)]
+        ids = np.tile(np.arange(4), (5, 4, 1))
+        routes = [ext.Sample(np.arange(n), routes=ids[:n]) for n in (2, 5)]
+        Convention.learn = lambda *_: None  # which reads the first batch
         # The step's one read from the device, after everything else.
         with pytest.raises(NotImplementedError, match="meta tensor") as error, moe.step():  # noqa: SIM117
             with moe.replay(routes):
                 model(meta(2, 16, dtype=torch.int64))
         assert any("flat.cpu()" in str(entry.statement) for entry in error.traceback)
-        # Real rows, padding rows, ids, parts, replayed cells, own top-k, sums and missing routes.
+        # Real rows, padding rows, tokens, ids, parts, replayed cells, own top-k and sums.
         assert copies == [True] * 8
 
     model, copies, move = None, [], torch.Tensor.to
@@ -84,7 +88,7 @@ def test_the_plugins_work_has_profiler_ranges():
     def rank():
         setup = Setup(ep=2)
         ext.apply_patches(
-            {"min_agreement": 0, "spare_experts_per_rank": 1, "balance_for": "tokens"}
+            training.UNCHECKED | {"spare_experts_per_rank": 1, "balance_for": "tokens"}
         )
         model = models.with_ddp(models.build(setup), setup)
         batches, moe = training.micro_batches(training.samples(setup), setup), ext.attach(model)

@@ -15,7 +15,7 @@ from tests.support.models import Setup
 def test_it_takes_the_routers_own_topk_and_counts_as_missing(batching):
     def rank():
         setup = Setup(batching=batching)
-        ext.apply_patches({"min_agreement": 0, "max_fallback_fraction": 1})
+        ext.apply_patches(training.UNCHECKED)
         [model] = models.build(setup)
         moe, ids = ext.attach(model), np.tile([0, 1], (12, 4, 1))
         lengths = [12, 6, 9]

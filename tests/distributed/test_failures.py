@@ -30,7 +30,7 @@ def with_a_bad_id(batch):
 )
 def test_a_step_that_fails_on_one_rank_fails_on_all(setup, culprit, cause):
     def rank():
-        ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         [model] = models.build(setup)
         moe, outcomes = ext.attach(model), []
         model.set_input_tensor(torch.zeros(training.WIDTH, 2, 32))
@@ -126,7 +126,7 @@ def test_a_backend_of_another_name():
         )
         models.tensor_parallel.model_parallel_cuda_manual_seed(0)
         ext.apply_patches(
-            {"min_agreement": 0, "spare_experts_per_rank": 1, "balance_for": "tokens"}
+            training.UNCHECKED | {"spare_experts_per_rank": 1, "balance_for": "tokens"}
         )
         [model] = models.build(setup)
         moe, batch = ext.attach(model), training.micro_batches(training.samples(setup), setup)[0]

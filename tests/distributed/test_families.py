@@ -54,21 +54,18 @@ def _export_train_export(source, target, layout):
     model, optimizer = build_optimizer(chunks, job.lr)
     moe, batches = ext.attach(model), data.micro_batches()
 
-    def live(batch):
-        return moe.live(batch.lengths)
-
     def forward_step(batches, chunk):
         batch = next(batches)
         counted = batch.target >= 0
-        with live(batch):
+        with moe.live(batch.samples):
             losses = chunk(**batch.inputs, labels=batch.labels)
         return losses, lambda losses: (losses[counted].sum(), counted.sum(dtype=torch.int), {})
 
-    before, _ = score(model, moe, data, batches, live)
+    before = score(model, data, batches)
     forward_backward(forward_step, model, batches)
     _, grad_norm, _ = optimizer.step()
     export_weights(model, checkpoint, target / "trained")
-    after, _ = score(model, moe, data, batches, live)
+    after = score(model, data, batches)
     moe.detach()
     parallel_state.destroy_model_parallel()
     return before, after, float(grad_norm)

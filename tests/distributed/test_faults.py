@@ -78,21 +78,28 @@ class Bench:
         self.moe = ext.attach(self.model)
 
     def step(self, rollouts, prompts=True):
-        batches = Dataset(rollouts, self.job).micro_batches()
+        """The report, also of a step that `self.stop` ended. Samples are named by number."""
+        named = [
+            ext.Sample(item.token_ids, item.prompt_length, routes=item.routes, name=number)
+            for number, item in enumerate(rollouts)
+        ]
+        batches, self.stop = Dataset(named, self.job).micro_batches(), None
+        samples = [batch.samples for batch in batches]
+        if not prompts:
+            samples = [[dataclasses.replace(s, prompt_length=0) for s in part] for part in samples]
 
         def forward_step(batches, chunk):
-            batch = next(batches)
-            fillers = [0] * (len(batch.routes) - len(batch.members))
-            lengths = [rollouts[n].prompt_length for n in batch.members] + fillers
-            told = dict(prompt_lengths=lengths if prompts else None, names=batch.members + fillers)
-            with self.moe.replay(batch.routes, **told):
-                return chunk(**batch.inputs), lambda output: (output.sum(), {})
+            return chunk(**next(batches).inputs), lambda output: (output.sum(), {})
 
         with warnings.catch_warnings(record=True) as self.alarms:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", ext.MoeExtWarning)
-            with torch.no_grad(), self.moe.step() as report:
-                forward_backward(forward_step, self.model, batches, forward_only=True)
+            try:
+                with torch.no_grad(), self.moe.step(samples) as report:
+                    forward_backward(forward_step, self.model, batches, forward_only=True)
+            except ext.FindingError as error:
+                self.stop = error
+                assert error.findings == report.findings
         return report
 
     def findings(self, rollouts, **options):
@@ -131,7 +138,14 @@ def planted():
         return ids
 
     many = (rollouts * 3)[:64]
+
+    def other_request(ids, rollout):
+        if rollout.prompt_length > 60:
+            ids[32:48] = ids[:16]
+        return ids
+
     return {
+        "A reused cache block": changed(many, other_request),
         "A token shift": changed(rollouts, lambda ids, _: np.roll(ids, -1, 0)),
         "A layer shift": changed(rollouts, lambda ids, _: np.roll(ids, -1, 1)),
         "Physical ids": changed(rollouts, renamed),
@@ -159,27 +173,31 @@ def causes(findings):
 @pytest.mark.parametrize("parallel", LAYOUTS.values(), ids=LAYOUTS)
 def test_the_step_names_each_fault(planted, parallel):
     def rank():
-        bench, found, alarms = Bench(parallel=parallel, plugin={"max_fallback_fraction": 1}), {}, {}
+        bench, found, stops, printed = Bench(parallel=parallel), {}, {}, {}
         assert bench.findings(bench.rollouts) == [] and not bench.alarms
         for fault, rollouts in planted.items():
             name, _, factor = IN_WEIGHTS.get(fault, ("", "", 1))
             bench.scale(name, factor)
-            found[fault] = bench.findings(rollouts)
-            alarms[fault] = [str(alarm.message) for alarm in bench.alarms]
+            found[fault], stops[fault] = bench.findings(rollouts), bench.stop and str(bench.stop)
+            printed[fault] = [str(alarm.message) for alarm in bench.alarms]
             bench.scale(name, 1 / factor)
-        return found, alarms
+        return (found, stops), printed
 
-    results = ranks.run(parallel.get("ranks", 1), rank)
+    results, printed = zip(*ranks.run(parallel.get("ranks", 1), rank), strict=True)
     assert all(result == results[0] for result in results)
-    found, alarms = results[0]
+    found, stops = results[0]
     assert {fault: causes(findings) for fault, findings in found.items()} == documented(4)
+    assert {fault: "Yes" if stop else "No" for fault, stop in stops.items()} == documented(5)
     for fault, findings in found.items():
-        assert len(alarms[fault]) == len(findings) and all(len(a) < 2000 for a in alarms[fault])
+        assert [len(some[fault]) for some in printed if some[fault]] == [1] * (
+            findings != [] and not stops[fault]
+        )
         layer = 2 if fault in ("One bad layer", "Corrupted expert weights") else 1
-        assert all(item["layer"] == layer for item in findings)
-        assert "among 64" not in fault or findings[0]["samples"] == [str(BAD)]
-    [alarm] = alarms["Corrupted expert weights"]
-    assert "Likely cause: weights. The first bad layer is 2. Seen in " in alarm
+        assert all(item.layer == item["layer"] == layer for item in findings)
+        assert "among 64" not in fault or findings[0].samples == [str(BAD)]
+        assert not stops[fault] or findings[0].remedy in stops[fault]
+    [warning] = printed[0]["Corrupted expert weights"]
+    assert "Step 0 goes on. Cause: weights. The first bad layer is 2. Seen in " in warning
 
 
 @pytest.mark.slow
@@ -264,8 +282,7 @@ def test_a_generation_that_repeats_a_near_tie_raises_no_alarm(planted):
         assert report.layer_agreement[0] < 0.5 and report.findings == []
         # Nor do loops hide a fault.
         assert causes(bench.findings(loops + planted["Physical ids"])) == "physical_ids"
-        assert causes(bench.findings(planted["A stale prefix cache"])) == "stale_prefix"
-        assert not bench.alarms  # as that cause is ignored
+        assert bench.findings(planted["A stale prefix cache"]) == []  # as that cause is ignored
 
     ranks.run(1, rank)
 
@@ -274,7 +291,7 @@ def test_rollouts_of_one_prompt_with_swapped_routes():
     def rank():
         bench = Bench()
         a, b = bench.rollouts[12:14]
-        swapped = [dataclasses.replace(x, routes=y.routes) for x, y in [(a, b), (b, a)]]
+        swapped = [dataclasses.replace(x, routes=y.routes.expert_ids) for x, y in [(a, b), (b, a)]]
         [found] = bench.findings(swapped + bench.rollouts[:12])
         assert (found["cause"], found["samples"]) == ("wrong_sample", ["0", "1"])
         assert re.search(r"By quarter, .* and then( \d%,?){4}", found["evidence"])
@@ -282,15 +299,22 @@ def test_rollouts_of_one_prompt_with_swapped_routes():
     ranks.run(1, rank)
 
 
-def test_the_remedy_in_the_alarm_switches_it_off_on_the_ranks_that_take_it(planted):
+def test_the_ways_out_work_and_must_be_taken_on_all_ranks(planted):
     def rank():
-        quiet = torch.distributed.get_rank() == 1
-        bench = Bench(parallel={"ep": 2}, plugin={"min_agreement": 0} if quiet else {})
+        bench = Bench(parallel={"ep": 2})
         bench.step(planted["A token shift"])
-        return [str(alarm.message) for alarm in bench.alarms]
+        assert str(bench.stop).endswith("add token_shift to ignored_causes.")
+        for bench.plugin in ({"ignored_causes": ["token_shift"]}, {"min_agreement": 0}):
+            assert bench.findings(planted["A token shift"]) == [] and not bench.stop
+        bench.plugin = {"strict": True}
+        assert (
+            causes(bench.findings(planted["A stale prefix cache"])) == "stale_prefix" and bench.stop
+        )
+        bench.plugin = {"min_agreement": torch.distributed.get_rank()}
+        with pytest.raises(ext.MoeExtError, match="min_agreement differs between ranks"):
+            bench.restart()
 
-    [alarm], none = ranks.run(2, rank)
-    assert alarm.endswith("set min_agreement to 0.") and not none
+    ranks.run(2, rank)
 
 
 @pytest.mark.slow
@@ -302,11 +326,11 @@ def test_thirty_updates_on_the_same_rollouts_raise_no_alarm():
 
 def test_the_report_equals_agreement_counted_by_sets():
     def rank():
-        bench = Bench(parallel=dict(cp=2, pp=2, packed=True))
+        bench = Bench(parallel=dict(cp=2, pp=2, packed=True), plugin=gaps_allowed)
         return bench.step(changed(bench.rollouts, gappy))
 
     def oracle():
-        bench, equal, missing = Bench(), [], []
+        bench, equal, missing = Bench(plugin=gaps_allowed), [], []
         for rollout in changed(bench.rollouts, gappy):
             tokens = torch.tensor(rollout.token_ids)[None]
             with torch.no_grad(), bench.moe.replay([rollout.routes], observe=True) as own:
@@ -323,6 +347,7 @@ def test_the_report_equals_agreement_counted_by_sets():
         ids[2:5, 2] = -1
         return ids
 
+    gaps_allowed = {"max_fallback_fraction": 1}
     report, [(equal, missing)] = ranks.run(4, rank)[0], ranks.run(1, oracle)
     by_layer = [equal[equal[:, 0] == m, 2].mean() for m in range(3)]
     assert report.layer_agreement == pytest.approx(by_layer)
@@ -338,6 +363,6 @@ def test_the_report_equals_agreement_counted_by_sets():
 
 def test_no_replay_does_not_look_like_agreement():
     [[step]] = jobs.run(jobs.train_job(mode="off"))
-    assert step["moe/agreement"] == 1  # as released
+    assert step["moe/agreement"] == step["moe/proved_fraction"] == 0
     assert step["moe/replayed_fraction"] == step["moe/agreement_worst_layer"] == 0
     assert step["moe/agreement_prompt"] == step["moe/agreement_generated"] == 0

@@ -152,7 +152,7 @@ def test_files_and_routes_number_the_layers_as_an_engine_does(
     def rank():
         placement = dict(num_ranks=2, num_slots=16, interval=1, path=path)
         files = dict(statistics_path=tmp_path, statistics_steps="0-1", placement=placement)
-        ext.apply_patches(files | {"min_agreement": 0})
+        ext.apply_patches(files | training.UNCHECKED)
         chunks = models.with_ddp(models.build(setup), setup)
         moe = ext.attach(chunks)
         batch = training.micro_batch([training.Sample(tokens, routes(8)[0].expert_ids)], setup)
@@ -173,7 +173,7 @@ def test_padding_is_spread_unless_a_layer_may_have_a_loss_of_its_own():
     """Sparse attention needs Transformer Engine, so only its name is put into the model."""
 
     def ignores_padding(model):
-        return Chunk.find(model, Topology.gather([model]).shape).ignores_padding
+        return Chunk.find(0, model, Topology.gather([model]).shape).ignores_padding
 
     def rank():
         [mamba], [delta_net] = (models.build(Setup(model=model)) for model in (NEMOTRON_3, QWEN))

@@ -16,7 +16,7 @@ from tests.support.models import Setup
 
 
 def start(setup, config=None):
-    ext.apply_patches(config or {"min_agreement": 0})
+    ext.apply_patches(config or training.UNCHECKED)
     model = models.with_ddp(models.build(setup), setup)
     return model, ext.attach(model), training.micro_batches(training.samples(setup), setup)
 
@@ -81,7 +81,7 @@ def test_idle_and_removed_are_bit_identical_to_stock():
         attributes = [set(vars(module)) for module in model[0].modules()]
         schedule = training.get_forward_backward_func()
 
-        ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         ext.apply_patches()
         assert_identical(outcome(model, batches, setup), stock)
         moe = ext.attach(model)
@@ -105,7 +105,7 @@ def test_forwards_that_feed_one_backward(recompute, spares):
     setup = Setup(ep=2, run=recompute)
 
     def rank():
-        ext.apply_patches({"balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         [model] = models.build(setup)
         moe = ext.attach(model, spare_experts_per_rank=spares)
         batches = training.micro_batches(training.samples(setup), setup)
@@ -163,12 +163,11 @@ def test_a_wrapped_language_model_is_found_and_a_vision_tower_is_left_alone():
         setup, wrapper = Setup(), torch.nn.Module()
         [wrapper.vision_model] = models.build(Setup(model=layouts.DENSE))
         [wrapper.language_model] = models.build(setup)
-        ext.apply_patches()
+        ext.apply_patches(training.UNCHECKED)
         moe = ext.attach(wrapper)
         model = models.with_ddp([wrapper.language_model], setup)
         batches = training.micro_batches(training.samples(setup), setup)
-        with pytest.warns(ext.MoeExtWarning):
-            loss = training.forward_backward(model, batches, training.replaying(moe))
+        loss = training.forward_backward(model, batches, training.replaying(moe))
         oracle.assert_equal(wanted, loss, model, setup)
 
     wanted = oracle.reference(Setup())
@@ -221,7 +220,7 @@ def test_a_failed_forward_leaves_nothing_behind():
 
     def rank():
         model, moe, batches = start(
-            setup, {"min_agreement": 0, "spare_experts_per_rank": 1, "balance_for": "tokens"}
+            setup, training.UNCHECKED | {"spare_experts_per_rank": 1, "balance_for": "tokens"}
         )
         layer = model[0].module.decoder.layers[2]
         for module in (layer.self_attention, layer.mlp.router, layer.mlp.experts):

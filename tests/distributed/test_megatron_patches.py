@@ -35,7 +35,7 @@ def test_expert_bias_leaves_out_masked_padding():
 def test_batch_invariant_mode_keeps_its_token_count_an_int(ep):
     def rank():
         setup = Setup(ep=ep, run={"moe_enable_routing_replay": True})
-        ext.apply_patches({"min_agreement": 0})
+        ext.apply_patches(training.UNCHECKED)
         model = models.with_ddp(models.build(setup), setup)
         model[0].config.batch_invariant_mode = True  # after its checks for GPU kernels
         batches = training.micro_batches(training.samples(setup), setup)

@@ -13,7 +13,7 @@ import torch
 import megatron_moe_ext as ext
 from tests.support.models import Setup
 
-TOKENS = {"min_agreement": 0, "balance_for": "tokens", "spare_experts_per_rank": 1}
+TOKENS = training.UNCHECKED | {"balance_for": "tokens", "spare_experts_per_rank": 1}
 HYBRIDEP = layouts.FLEX | {"moe_flex_dispatcher_backend": "hybridep"}
 ADAPTERS = {
     "lora-per-expert": Setup(ep=2, dp=2, ddp=layouts.OVERLAP, change=adapters.per_expert),

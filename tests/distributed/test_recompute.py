@@ -72,7 +72,7 @@ def gradients(run, spares, loss_at, changes):
 )
 def test_a_loss_inside_the_decoder(run, loss_at, frozen, reentrant, spares):
     def rank():
-        ext.apply_patches({"balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         common = [freeze_all_but_the_last_experts] * frozen
         wanted = gradients({}, 0, loss_at, common)
         own = [] if reentrant is None else [around_layers(reentrant)]
@@ -97,7 +97,7 @@ def test_two_forwards_that_share_their_input():
         return {"input": embedded.grad}
 
     def rank():
-        ext.apply_patches({"balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         training.assert_close(outcome(layouts.FULL), outcome({}))
 
     ranks.run(1, rank)
@@ -105,7 +105,7 @@ def test_two_forwards_that_share_their_input():
 
 def test_a_recompute_that_no_forward_leads_to_is_an_error():
     def rank():
-        ext.apply_patches({"balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         [model] = models.build(Setup())
         moe, [batch, *_] = (
             ext.attach(model),
@@ -126,7 +126,7 @@ def test_routes_are_freed_with_their_graph(overlap):
     def rank():
         setup = Setup(ep=2, overlap=overlap, run={} if overlap else layouts.FULL)
         ext.apply_patches(
-            {"min_agreement": 0, "spare_experts_per_rank": 1, "balance_for": "tokens"}
+            training.UNCHECKED | {"spare_experts_per_rank": 1, "balance_for": "tokens"}
         )
         model, on_device = models.with_ddp(models.build(setup), setup), []
         routing, from_numpy = training.replaying(ext.attach(model)), torch.from_numpy

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_moe_ext.layout import Rows, Shard
-from megatron_moe_ext.mcore import recordings
+from megatron_moe_ext.mcore.experts import recordings
 from megatron_moe_ext.rollouts.routes import Routes, absent_layers, make_routes
 
 LAYERS, TOPK, CPU = 94, 8, torch.device("cpu")
@@ -43,7 +43,9 @@ def collecting(lengths):
     tokens = np.append(np.arange(dist.get_rank(), sum(lengths), 2), -1)
     rows = Rows(tokens[None], lengths, Shard())
     ids = torch.from_numpy(ids_of(tokens, range(LAYERS))).permute(1, 2, 0)
-    return lambda: recordings.collect(ids, rows, [dist.group.WORLD], range(LAYERS), LAYERS)
+    return lambda: recordings.collect(
+        ids, rows, [dist.group.WORLD], range(LAYERS), LAYERS, [None] * len(lengths)
+    )
 
 
 def peak_over_result(prepare, lengths):

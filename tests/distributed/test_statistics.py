@@ -126,7 +126,7 @@ def test_the_step_number_can_be_set_on_resume(tmp_path):
     np.testing.assert_array_equal(counts, oracle.reference(Setup()).counts)
 
 
-def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
+def test_the_log_of_a_run_that_is_stopped_and_of_its_resume(tmp_path):
     setup, log = Setup(pp=2, ep=2), tmp_path / "log"
 
     def launch(numbers, **config):
@@ -142,13 +142,13 @@ def test_the_log_of_a_run_that_strict_stops_and_of_its_resume(tmp_path):
         return reports
 
     def rank():
-        # The oracle's routes are not the router's, so replaying them raises an alarm.
-        with pytest.raises(ext.MoeExtError, match="disagree"):
-            launch([(0, None), (1, None), (2, training.replaying)], strict=True)
+        # The oracle's routes are not the router's, so replaying them stops the step.
+        with pytest.raises(ext.FindingError, match="near chance"):
+            launch([(0, None), (1, None), (2, training.replaying)])
         ext.remove_patches()
         steps = [(number, training.replaying) for number in (1, 1, 2, 2, 3)]
         window = dict(statistics_path=tmp_path, statistics_steps="1-3")
-        last = launch(steps, min_agreement=0, **window)[-1]
+        last = launch(steps, **training.UNCHECKED, **window)[-1]
         return last.metrics(), last.layer_agreement
 
     metrics, by_layer = ranks.run(4, rank)[-1]

@@ -16,7 +16,7 @@ from megatron.core import parallel_state
 import megatron_moe_ext as ext
 from tests.support.models import Setup
 
-QUIET = {"min_agreement": 0, "spare_experts_per_rank": 1}
+QUIET = training.UNCHECKED | {"spare_experts_per_rank": 1}
 TOKENS = QUIET | {"balance_for": "tokens"}
 # Sending a test expert then takes as long as 20 tokens: too long for one micro-batch of them.
 SLOW = {"near_link_mb_s": 100, "far_link_mb_s": 100, "expert_gflops": 1}

@@ -84,7 +84,7 @@ ON_THE_EXPERTS = [
 
 
 def build(setup):
-    ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+    ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
     model = models.with_ddp(models.build(setup), setup)
     return model, model[0].module.decoder.layers[2].mlp
 
@@ -213,7 +213,7 @@ def test_a_router_inside_wrappers_equals_one_rank(setup, spares):
 def test_wrappers_around_layers_and_ones_added_after_attach():
     def rank():
         setup = Setup(ep=2, run=layouts.SELECTIVE)
-        ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+        ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
         [plain], [model] = models.build(setup), models.build(setup)
         add_lora(plain)
         layers = model.decoder.layers

@@ -66,7 +66,7 @@ def test_three_optimizer_steps(setup):
 
 def _gradient_error(setup, wanted):
     """Against the oracle, with the right routes and then with routes one token late."""
-    ext.apply_patches({"min_agreement": 0, "max_fallback_fraction": 1, "balance_for": "tokens"})
+    ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
     model, errors = models.with_ddp(models.build(setup), setup), []
     moe = ext.attach(model, spare_experts_per_rank=1)
     for shift in (0, 1):

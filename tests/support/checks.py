@@ -72,7 +72,7 @@ def balancing_changes_nothing(setup, spares=1, replay=True, tolerance=1e-5, conf
 
 def delivered_imbalance(setup, spares):
     """Busiest rank over mean, from the rows that reached the experts, and as reported."""
-    ext.apply_patches({"min_agreement": 0, "balance_for": "tokens"})
+    ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
     model = models.with_ddp(models.build(setup), setup)
     moe, rows = ext.attach(model, spare_experts_per_rank=spares), []
     for layer in model[0].module.decoder.layers[1:]:
@@ -142,7 +142,9 @@ def added_host_reads(setup, spares):
         model(**batch.inputs).sum().backward()
     ext.apply_patches({"balance_for": "tokens"})
     moe = ext.attach(model, spare_experts_per_rank=spares)
-    with pytest.warns(ext.MoeExtWarning, match="disagree"), moe.step(), _HostReads() as plugin:
+    with torch.no_grad(), moe.live(batch.samples):  # the first batch settles the side of padding
+        model(**batch.inputs)
+    with pytest.raises(ext.FindingError), moe.step(), _HostReads() as plugin:
         with moe.replay(batch.routes):
             output = model(**batch.inputs)
         output.sum().backward()

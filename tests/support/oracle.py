@@ -11,6 +11,8 @@ from tests.support import models, ranks, training
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
 
 import megatron_moe_ext as ext
 
@@ -112,26 +114,43 @@ def assert_equal(wanted, loss, model, setup, tolerance=1e-5):
 
 def assert_replays(setup, wanted, spares):
     """In a rank. Returns the metrics."""
-    ext.apply_patches({"balance_for": "tokens"})
+    ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
     model = models.with_ddp(models.build(setup), setup)
     moe = ext.attach(model, spare_experts_per_rank=spares)
-    routing = training.replaying(moe)
     # A scoring pass over other routes comes first, as in RL. It must leave nothing behind.
     others = training.micro_batches(training.samples(setup, seed=1), setup)
-    training.forward_backward(model, others, routing, forward_only=True)
+    training.forward_backward(model, others, training.replaying(moe), forward_only=True)
+    _assert_a_wrong_token_stops(model, moe, others)
     batches = training.micro_batches(training.samples(setup), setup)
-    with (
-        pytest.warns(ext.MoeExtWarning, match="disagree with the router's own"),
-        moe.step() as report,
-    ):
-        loss = training.forward_backward(model, batches, routing)
+    indices = [batch.extra.get("token_index") for batch in batches]
+    with moe.step([batch.samples for batch in batches], token_index=indices) as report:
+        loss = training.forward_backward(model, batches)
 
     assert_equal(wanted, loss, model, setup)
     np.testing.assert_array_equal(report.expert_counts, wanted.counts)
     metrics = report.metrics()
     assert metrics["moe/agreement"] == pytest.approx(wanted.agreement)
     assert metrics["moe/fallback_fraction"] == pytest.approx(wanted.fallback)
+    assert metrics["moe/proved_fraction"] == 1
     return metrics
+
+
+def _assert_a_wrong_token_stops(model, moe, batches):
+    """Only the last rank that has the first token of the last micro-batch gets another."""
+    first = batches[-1].inputs["position_ids"] == 0
+    first &= batches[-1].mask > 0
+    holders = [None] * dist.get_world_size()
+    dist.all_gather_object(holders, bool(first.any()) and mpu.get_tensor_model_parallel_rank() == 0)
+    if dist.get_rank() == np.flatnonzero(holders)[-1]:
+        tokens = batches[-1].inputs["input_ids"]
+        tokens[tuple(first.nonzero()[0])] += 1
+        tokens %= models.VOCABULARY
+    place = f"position 0 of sequence . of micro-batch {len(batches) - 1}"
+    with pytest.raises(ext.FindingError, match=place) as stop:
+        training.forward_backward(model, batches, training.replaying(moe), forward_only=True)
+    assert [(found.cause, len(found.samples)) for found in stop.value.findings] == [
+        ("wrong_tokens", 1)
+    ]
 
 
 def check_replay(setup, spares=0, gpu=False):

@@ -13,9 +13,11 @@ from megatron.core import parallel_state as mpu
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from megatron_moe_ext import Routes
+import megatron_moe_ext as ext
 
 WIDTH = 16
+# `samples` has random routes with gaps, which the default settings rightly stop.
+UNCHECKED = {"min_agreement": 0, "max_fallback_fraction": 1}
 
 
 @dataclass
@@ -47,6 +49,7 @@ class MicroBatch:
     mask: torch.Tensor
     routes: list
     extra: dict  # for replay and record
+    samples: list | None = None
 
     @property
     def lengths(self):
@@ -112,9 +115,9 @@ def micro_batch(group, setup):
         if setup.run.get("linear_cp_layout") != setup.run.get("attention_cp_layout"):
             inputs["cp_batch"] = _both_cp_layouts(bounds, setup)
     rows = setup.moe_layers if setup.moe_rows_only else slice(None)
-    routes = [Routes(sample.ids[:, rows], num_tokens=len(sample.tokens)) for sample in group]
+    described = [ext.Sample(sample.tokens, routes=sample.ids[:, rows]) for sample in group]
     extra = {"token_index": index} if setup.batching == "reversed" else {}
-    return MicroBatch(inputs, mask, routes, extra)
+    return MicroBatch(inputs, mask, [item.routes for item in described], extra, described)
 
 
 def micro_batches(data, setup):

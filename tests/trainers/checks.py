@@ -19,7 +19,7 @@ ACTIVE = "megatron-moe-ext is active in"
 def configure(folder, spares=0):
     """As a user does it, by a file and a variable. Call it inside a rank."""
     settings = dict(
-        min_agreement=0,
+        training.UNCHECKED,
         balance_for="tokens",
         spare_experts_per_rank=spares,
         statistics_path=str(folder / "statistics"),

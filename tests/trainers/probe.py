@@ -4,7 +4,7 @@ Every real token of a batch has an id of its own, from 1, and padding is 0. The 
 then names the token in each row, as the embedding that it equals.
 """
 
-from tests.support import models
+from tests.support import models, training
 
 # isort: split
 import numpy as np
@@ -25,7 +25,7 @@ ROUTES = [ext.Routes(ids, num_tokens=len(ids) + 1) for ids in ENGINE_IDS]
 
 class Probe:
     def __init__(self, setup):
-        ext.apply_patches({"min_agreement": 0})
+        ext.apply_patches(training.UNCHECKED)
         [self.model] = models.build(setup)
         self._moe = ext.attach(self.model)
         part = self.model.embedding.word_embeddings.weight.detach()

@@ -294,13 +294,14 @@ def test_missing_routes_name_the_flag(mode, call, flag, tmp_path):
     ranks.run(1, rank, timeout=120)
 
 
-@pytest.mark.parametrize("mode, doing", [("R2", "replays them"), ("disabled", "replays nothing")])
-def test_the_engines_routes_without_r3_give_a_warning(mode, doing, tmp_path):
+@pytest.mark.parametrize("mode, replayed", [("R2", 1), ("disabled", 0)])
+def test_the_engines_routes_never_change_the_chosen_mode(mode, replayed, tmp_path):
     def rank():
         actor = start(Setup(), tmp_path, mode)
         data = trainer.batch(training.samples(Setup()))
-        with pytest.warns(ext.MoeExtWarning, match=f"R3 is off, and megatron-moe-ext {doing}"):
+        with pytest.warns(ext.MoeExtWarning, match="R3 is off, so they are not replayed"):
             trainer.score(actor.compute_log_prob, data)
-            trainer.update(actor, data)
+            logged = trainer.update(actor, data)
+        assert logged["moe/replayed_fraction"] == logged.get("moe/agreement", 0) == replayed
 
     ranks.run(1, rank, timeout=120)

@@ -95,7 +95,10 @@ def test_gaps_raise_no_alarm(run):
 @pytest.mark.parametrize("shift", [1, -1, 3])
 def test_shifted_rows(run, shift):
     [found] = run.findings(lambda ids, _: np.roll(ids, -shift, axis=0))
-    assert (found["cause"], found["shift"]) == ("token_shift", shift)
+    assert (found["cause"], found["stops"]) == ("token_shift", True)
+    assert re.search(
+        f"{abs(shift)} tokens? {'later' if shift > 0 else 'earlier'}", found["evidence"]
+    )
     assert len(found["rollouts"]) > 0.9 * len(run.rollouts)
 
 
@@ -143,7 +146,7 @@ def test_frozen_rows(run, everywhere):
 
 def test_other_weights(run):
     [found] = run.findings(lambda ids, _: run.disturbed(ids, 0.8))
-    assert found["cause"] == "weights"
+    assert (found["cause"], found["stops"]) == ("weights", False)
 
 
 def test_one_bad_layer_is_named(run):
@@ -157,7 +160,7 @@ def test_one_bad_layer_is_named(run):
 
 def test_no_routes_at_all(run):
     [found] = run.findings(lambda ids, _: ids * 0)
-    assert found["evidence"] == "No route was replayed."
+    assert (found["cause"], found["stops"]) == ("missing", True)
 
 
 TINY = ModelShape(3, (1, 2), 4, 2)

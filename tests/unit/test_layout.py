@@ -45,7 +45,9 @@ def test_gathering_inverts_slicing(lengths, cp, sp, packed, contiguous):
     whole = [rng.random((n, 4, 500)).argsort()[..., :3] for n in lengths]
     gathered = [np.full((n, 2, 3), -2) for n in lengths]
     for rows in every_rank(lengths, cp, sp, packed, contiguous):
-        ids = rows.take([Routes(part) for part in whole], [[1, 3]] * len(whole)).transpose(2, 0, 1)
+        ids = rows.take(
+            [Routes(part) for part in whole], [[1, 3]] * len(whole), whole[0].shape[2]
+        ).transpose(2, 0, 1)
         assert (ids[~rows.real] == -1).all()
         for (sequence, position), row in zip(rows.tokens(), ids[rows.real], strict=True):
             gathered[sequence][position] = row
@@ -73,7 +75,7 @@ def test_context_parallel_order(contiguous, kept):
 def test_last_tokens_without_a_row_do_not_shift_the_next_sequence():
     routes = [Routes([[[1]], [[2]]], num_tokens=3), Routes([[[3]]], num_tokens=2)]
     rows = Rows(layout.packed_index([3, 2], [3, 2], Shard()), [3, 2], Shard())
-    assert rows.take(routes, [[0], [0]]).ravel().tolist() == [1, 2, -1, 3, -1]
+    assert rows.take(routes, [[0], [0]], 1).ravel().tolist() == [1, 2, -1, 3, -1]
 
 
 def test_a_trainer_may_leave_out_last_tokens():
@@ -92,14 +94,14 @@ def test_context_parallel_padding_needs_no_rows():
     routes = Routes(np.arange(4).reshape(4, 1, 1), num_tokens=5)
     shards = [Shard(2, 0), Shard(2, 1)]
     rows = [Rows(layout.packed_index([5], [8], shard), [5], shard) for shard in shards]
-    taken = [part.take([routes], [[0]]).ravel().tolist() for part in rows]
+    taken = [part.take([routes], [[0]], 1).ravel().tolist() for part in rows]
     assert taken == [[0, 1, -1, -1], [2, 3, -1, -1]]
 
 
 def test_repeated_ids_become_gaps_and_wide_ids_survive():
     ids = np.array([[[0, 0]], [[5, 5]], [[1, 300]]], dtype=np.uint16)
     rows = Rows(np.arange(3)[None], [3], Shard())
-    assert rows.take([Routes(ids)], [[0]])[0].T.tolist() == [[-1, -1], [-1, -1], [1, 300]]
+    assert rows.take([Routes(ids)], [[0]], 2)[0].T.tolist() == [[-1, -1], [-1, -1], [1, 300]]
 
 
 @seeded
@@ -119,10 +121,13 @@ def test_padding_is_distinct_and_even(rows, ep, home, k):
         (lambda: layout.packed_index([2, 2], [4], Shard()), "Got 2 sequences"),
         (lambda: layout.packed_index([3], [4, 4], Shard(), [3, 2]), "Sequence 1 has 2 tokens"),
         (lambda: layout.packed_index([5], [6], Shard(2)), "Pad to a multiple of 4"),
-        (lambda: layout.check_index(np.zeros((1, 2)), [2], Shard()), "float64"),
-        (lambda: layout.check_index(np.array([[0, 2]]), [2], Shard()), "runs from 0 to 2"),
-        (lambda: layout.check_index(np.array([[0, 0]]), [2], Shard()), "offset 0 twice"),
-        (lambda: layout.check_index(np.array([[0, 2]]), [3], Shard()), "leaves out offset 1"),
+        (lambda: layout.check_index(np.zeros((1, 2)), [[5, 6]], Shard()), "float64"),
+        (lambda: layout.check_index(np.array([[0, 2]]), [[5, 6]], Shard()), "runs from 0 to 2"),
+        (lambda: layout.check_index(np.array([[0, 0]]), [[5, 6]], Shard()), "offset 0 twice"),
+        (
+            lambda: layout.check_index(np.array([[0, 2]]), [[5, 6, 7]], Shard()),
+            "leaves out offset 1",
+        ),
     ],
 )
 def test_a_batch_that_does_not_fit_is_refused(call, message):

@@ -9,17 +9,12 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import runpy
 import sys
 
-# The import that tells of each trainer, and its integration.
-_TRAINERS = {
-    "verl": "verl",
-    "swift.megatron": "swift",
-    "slime": "slime",
-    "miles": "miles",
-    "nemo_rl": "nemo_rl",
-    "megatron.training.training": "megatron_lm",
-}
+_here = os.path.dirname(os.path.realpath(__file__))
+_registry = runpy.run_path(os.path.join(os.path.dirname(_here), "registry.py"))["TRAINERS"]
+_TRAINERS = {facts["imported_as"]: module for module, facts in _registry.items()}
 
 
 def _apply(megatron_core: object) -> None:

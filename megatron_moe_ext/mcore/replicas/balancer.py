@@ -18,6 +18,7 @@ from megatron_moe_ext.mcore.replicas import planner, speeds, survey
 from megatron_moe_ext.mcore.replicas.dispatch import changed_message, widen_hybridep
 from megatron_moe_ext.mcore.replicas.forecast import Forecast
 from megatron_moe_ext.mcore.replicas.host import HostGroup
+from megatron_moe_ext.mcore.replicas.plans import Plans
 from megatron_moe_ext.mcore.replicas.pool import Plan, Pool
 from megatron_moe_ext.mcore.replicas.transfer import Replicas
 from megatron_moe_ext.mcore.step import Step
@@ -56,6 +57,9 @@ class Balancer:
                 balanced.install(overrides, current, self._pool)
         widen_hybridep(overrides, chunk.decoder.config, self._config.spare_experts_per_rank)
 
+    def part(self) -> Plans:
+        return Plans(self)
+
     def close(self) -> None:
         self._hosts.close()
 
@@ -66,6 +70,7 @@ class Balancer:
 
     def close_step(self, step: Step) -> None:
         step.add(bytes_sent=self._pool.bytes_sent)
+        self._pool.bytes_sent = 0
 
     def send(self, micro_batch: MicroBatch, index: int) -> None:
         if layer := self._layers.get(micro_batch.ordinals[index]):
@@ -99,8 +104,8 @@ class Balancer:
             for place, flag in zip(micro_batch.places, answer.flags, strict=True):
                 if flag & planner.CHANGED:
                     return micro_batch.fail(changed_message(place.number))
-            if micro_batch.step is not None:
-                micro_batch.step.add(stock_time=answer.stock_time, saving=answer.saving)
+            if micro_batch.tally is not None:
+                micro_batch.tally.add(stock_time=answer.stock_time, saving=answer.saving)
             self._carry_out(micro_batch, answer)
 
     def _ask(self, micro_batch: MicroBatch, ids: np.ndarray | None) -> planner.Answer:
@@ -145,7 +150,7 @@ class Balancer:
             if flag & planner.WRITTEN:
                 pool.retire(ordinal)
             if tables is None or not used[index]:
-                micro_batch.plans[index] = Plan(ordinal, trainable, direct)
+                micro_batch[Plans].by_layer[index] = Plan(ordinal, trainable, direct)
                 continue
             kept = pool.kept(ordinal) if micro_batch.run else None
             if kept is not None:
@@ -158,4 +163,6 @@ class Balancer:
                     pool.keep(ordinal, replicas, trainable)
                 elif pool.free > 0 and micro_batch.has_backward:
                     pool.park(replicas)
-            micro_batch.plans[index] = Plan(ordinal, trainable, direct, replicas, tables[index])
+            micro_batch[Plans].by_layer[index] = Plan(
+                ordinal, trainable, direct, replicas, tables[index]
+            )

@@ -18,9 +18,11 @@ from torch import Tensor
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
-from megatron_moe_ext.mcore.micro_batch import MicroBatch, as_mask
+from megatron_moe_ext.mcore.experts.load import as_mask
+from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import ConfigView
 from megatron_moe_ext.mcore.replicas.experts import Experts, Output, own_functions
+from megatron_moe_ext.mcore.replicas.plans import Plans
 from megatron_moe_ext.mcore.replicas.pool import Pool
 from megatron_moe_ext.overrides import Overrides
 
@@ -122,7 +124,7 @@ class Dispatch:
     def _planned(self) -> MicroBatch | None:
         """The current micro-batch, if it has replicas in this layer."""
         micro_batch = self._current()
-        plan = micro_batch.plans.get(self._index) if micro_batch else None
+        plan = micro_batch[Plans].by_layer.get(self._index) if micro_batch else None
         return micro_batch if plan and plan.replicas else None
 
     def _before_dispatch(
@@ -139,10 +141,11 @@ class Dispatch:
             probs = probs + (routing_map & (probs == 0)).to(probs) * torch.finfo(probs.dtype).tiny
         if micro_batch := self._planned():
             self.experts.send(micro_batch)
-            table = micro_batch.plans[self._index].table
+            table = micro_batch[Plans].by_layer[self._index].table
             assert table is not None
             probs, routing_map = to_slots(probs, routing_map, table)
-            micro_batch.count_slots(self._index, routing_map)
+            if micro_batch.tally is not None:
+                micro_batch.dispatched[self._index] = routing_map.sum(0)
         else:
             probs, routing_map = (
                 torch.nn.functional.pad(

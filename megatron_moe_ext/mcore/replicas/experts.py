@@ -21,6 +21,7 @@ from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import ConfigView
 from megatron_moe_ext.mcore.replicas.backward import Passage
+from megatron_moe_ext.mcore.replicas.plans import Plans
 from megatron_moe_ext.mcore.replicas.pool import Pool
 
 Output = tuple[Tensor, Tensor | None]
@@ -214,11 +215,11 @@ class Experts:
     def send(self, micro_batch: MicroBatch) -> None:
         """Start the weights' way to this layer's replicas, unless they have left. Collective."""
         # Every rank waits here whatever its plan, which keeps DDP's collectives in one order.
-        if self._index not in micro_batch.awaited:
-            micro_batch.awaited.add(self._index)
+        if self._index not in micro_batch[Plans].awaited:
+            micro_batch[Plans].awaited.add(self._index)
             for module in self._holders:
                 internals.await_parameters(module)
-        if plan := micro_batch.plans.get(self._index):
+        if plan := micro_batch[Plans].by_layer.get(self._index):
             self.pool.fetch(plan)
 
     def run(
@@ -233,11 +234,11 @@ class Experts:
 
         It is `[n + S]` if the layer has replicas, and `[n]` otherwise.
         """
-        if micro_batch is None or (plan := micro_batch.plans.get(self._index)) is None:
+        if micro_batch is None or (plan := micro_batch[Plans].by_layer.get(self._index)) is None:
             return compute(tokens, counts, probs)
         self.send(micro_batch)  # a recompute may start anywhere inside the layer
         passage = Passage(
-            self.pool, plan, micro_batch.replicated_below(self._index), micro_batch.last
+            self.pool, plan, micro_batch[Plans].replicated_below(self._index), micro_batch.last
         )
         home_counts, spare_counts = counts.tensor_split([len(self.home)])
         mine = plan.replicas.mine if plan.replicas else []

@@ -48,7 +48,9 @@ class Forecast:
 
     def ahead(self, micro_batch: MicroBatch, samples: int) -> np.ndarray:
         """`[L, samples, E]`: micro-batches from all over the step, by its announced routes."""
-        if not (announced := micro_batch.announced):
+        given = micro_batch.step.announced if micro_batch.step else []
+        announced = [some for part in given if (some := [s.routes for s in part if s.routes])]
+        if not announced:
             return np.repeat(self.now(micro_batch, None)[:, None], samples, axis=1)
         shard, loads = micro_batch.batch.shard, []
         # Any equal share of the tokens will do, as the ranks' counts are only ever added up.

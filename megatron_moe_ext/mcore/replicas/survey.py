@@ -90,7 +90,7 @@ def price(
             near, far = speeds.transfer_times(expert) if speeds else (0, 0)
             # Only attention's projections are counted. On a CPU a transfer takes the same cores
             # as the layers do, so nothing hides it.
-            blocks = chunk.decoder.layers[layer.sends_at : layer.position + 1]
+            blocks = chunk.decoder.layers[layer.place.sends_at : layer.place.position + 1]
             mixing = sum(p.numel() for block in blocks for p in block.parameters())
             mixing -= sum(p.numel() for p in layer.module.parameters())
             window = mixing * shards / sum(p.numel() for p in expert) * (device.type != "cpu")

@@ -1,4 +1,4 @@
-"""What happens with a finished step: alarms, its records on disk and the engine's placement."""
+"""What a finished step leaves behind: the run log, statistics and the engine's placement."""
 
 import dataclasses
 import itertools
@@ -16,25 +16,24 @@ from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
+from megatron_moe_ext.mcore.step import Step
 from megatron_moe_ext.placement.deferred import DeferredManager, Plans
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 from megatron_moe_ext.stats.log import LogWriter
 
 _log = logging.getLogger("megatron_moe_ext")
 # Who writes to each path, so that a second model never shares the first one's files.
-_writers: "weakref.WeakValueDictionary[Path, Monitor]" = weakref.WeakValueDictionary()
+_writers: "weakref.WeakValueDictionary[Path, Outputs]" = weakref.WeakValueDictionary()
 
 
-class Monitor:
+class Outputs:
     def __init__(self, topology: Topology, config: Config) -> None:
         self._topology, self._config = topology, config
         self.step_number = config.first_step
         steps = config.statistics_steps
         self._window = None if steps is None else parse_step_range(steps)
-        self._warned: set[str] = set()
-        self._alarmed: set[str] = (
-            set()
-        )  # since the last logged step, so that scoring passes count too
+        # A scoring pass has no record of its own, so its findings wait for the next one.
+        self._findings: list[Finding[str]] = []
         self._run_log: LogWriter | None = None
         self._writer: StatisticsWriter | None = None
         self._folder: Path | None = None
@@ -74,14 +73,15 @@ class Monitor:
         in_window = self._window is None or self.step_number in self._window
         return self._config.statistics_path is not None and in_window
 
-    def observe(self, totals: Totals, report: StepReport, rerun: bool) -> None:
-        metrics, trained = report.metrics(), totals.sums["trainings"] and not rerun
-        try:
-            if totals.sums["replays"]:
-                self._check(report, metrics)
-        finally:  # The log keeps the step at which `strict` stopped the run.
-            if trained:
-                self._write_log(report, metrics)
+    def observe(self, step: Step, totals: Totals) -> None:
+        report, metrics = step.report, step.report.metrics()
+        stopped = any(found.stops for found in report.findings)
+        trained = totals.trains and not (step.rerun or step.implicit or stopped)
+        # The latest of each cause, so that a long evaluation keeps few.
+        causes = {found.cause for found in report.findings}
+        self._findings = report.findings + [f for f in self._findings if f.cause not in causes]
+        if trained or stopped:
+            self._write_log(report, metrics)
         if not trained:
             return
         if self._topology.is_first_rank:
@@ -119,8 +119,7 @@ class Monitor:
         }
 
     def _write_log(self, report: StepReport, metrics: dict[str, float]) -> None:
-        findings = [Finding(cause=cause, evidence="", remedy="") for cause in self._alarmed]
-        self._alarmed.clear()
+        findings, self._findings = self._findings, []
         if self._run_log is not None:
             self._run_log.write(
                 self.step_number,
@@ -129,7 +128,7 @@ class Monitor:
                 report.layer_agreement,
                 report.layer_missing,
                 findings,
-                judged=bool(self._config.min_agreement),
+                judged=self._config.min_agreement > 0,
             )
 
     def _write(self, totals: Totals) -> None:
@@ -139,7 +138,7 @@ class Monitor:
         except MoeExtError as error:  # the folder was writable at start-up
             warnings.warn(f"Statistics are not being saved. {error}", MoeExtWarning, stacklevel=2)
             return
-        self._writer.write(self.step_number, totals.counts.numpy())
+        self._writer.write(self.step_number, totals.counts)
         # A write after closing copies the files, so wait if this number may come again.
         self._numbers_repeat |= self.step_number == self._last_written
         self._last_written = self.step_number
@@ -165,34 +164,3 @@ class Monitor:
         for group in self._topology.all_ranks:
             dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group=group)
         return box[0]
-
-    def _check(self, report: StepReport, metrics: dict[str, float]) -> None:
-        for found in report.findings if self._config.min_agreement else ():
-            if found["cause"] in self._config.ignored_causes:
-                continue
-            names = [name[:80] for name in found["samples"]]
-            listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
-            layer = "" if found["layer"] is None else f" The first bad layer is {found['layer']}."
-            self._alarm(
-                found["cause"],
-                f"Step {self.step_number}: replayed routes disagree with the router's own top-k. "
-                f"Likely cause: {found['cause']}.{layer} Seen in {listed}. {found['evidence']} "
-                f"The whole step agrees in {metrics['moe/agreement']:.1%}. {found['remedy']} If "
-                f"this is expected, add {found['cause']} to ignored_causes, or set min_agreement "
-                "to 0.",
-            )
-        if (missing := metrics["moe/fallback_fraction"]) > self._config.max_fallback_fraction:
-            self._alarm(
-                "missing",
-                f"{missing:.1%} of this step's routes were missing and fell back to the router's "
-                "own top-k. Look for failed samples, or save a few rollouts and run "
-                "`moe-ext check` on them. If this is expected, change max_fallback_fraction.",
-            )
-
-    def _alarm(self, cause: str, message: str) -> None:
-        self._alarmed.add(cause)
-        if self._config.strict:
-            raise MoeExtError(message)
-        if cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(message, MoeExtWarning, stacklevel=2)

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
-from megatron_moe_ext.mcore.micro_batch import MicroBatch
+from megatron_moe_ext.mcore.experts.load import Load
+from megatron_moe_ext.mcore.experts.replay import Replay
+from megatron_moe_ext.mcore.micro_batch import Current
 from megatron_moe_ext.mcore.model import ConfigView
 from megatron_moe_ext.overrides import Overrides
 
@@ -22,11 +25,9 @@ _steered: dict[Router, "RouterHook"] = {}
 class RouterHook:
     """Stands around `routing`, which wrappers such as a LoRA call even if they skip `forward`."""
 
-    def __init__(
-        self, router: Router, layer: int, current: Callable[[], MicroBatch | None]
-    ) -> None:
+    def __init__(self, router: Router, layer: int, current: Current) -> None:
         self._router, self._layer, self._current = router, layer, current
-        self._micro_batch: MicroBatch | None = None
+        self._replay: Replay | None = None
 
     def install(self, overrides: Overrides) -> None:
         overrides.wrap(self._router, "routing", self._routing)
@@ -37,19 +38,25 @@ class RouterHook:
         """`logits` is `[s, b, E]`."""
         if (micro_batch := self._current()) is None:
             return routing(logits, *args, **kwargs)
-        micro_batch.check_rows(self._layer, logits)
+        replay, real, shape = micro_batch[Replay], micro_batch.real, micro_batch.batch.shape
+        if (replay.layers or real is not None) and logits.shape[:2] != shape:
+            raise MoeExtError(
+                f"The router of layer {micro_batch.places[self._layer].number} got "
+                f"{tuple(logits.shape[:2])} tokens where the decoder got {shape}. Turn off what "
+                "regroups them on the way."
+            )
         biased = getattr(self._router, "enable_expert_bias", False)
-        if biased and (mask := micro_batch.spread_padding()) is not None:
-            given = args[0] if args else kwargs.pop("padding_mask", None)
+        if biased and micro_batch.spreads_padding and real is not None:
+            mask, given = ~real.view(shape), args[0] if args else kwargs.pop("padding_mask", None)
             args = (mask | given.reshape_as(mask) if isinstance(given, Tensor) else mask, *args[1:])
-        if micro_batch.steers(self._layer):
-            _steered[self._router], self._micro_batch = self, micro_batch
+        if self._layer in replay.layers:
+            _steered[self._router], self._replay = self, replay
         try:
             result = routing(logits, *args, **kwargs)
         finally:
             _steered.pop(self._router, None)
-            self._micro_batch = None
-        micro_batch.count(self._layer, result[1])
+            self._replay = None
+        micro_batch[Load].count(micro_batch, self._layer, result[1])
         return result
 
     def get_replay_topk(
@@ -65,9 +72,9 @@ class RouterHook:
         Only the experts are replayed. Their scores are this forward's, so the router keeps its
         gradient.
         """
-        assert self._micro_batch is not None
+        assert self._replay is not None
         with internals.profiled("replay"):
-            chosen = self._micro_batch.choose(
+            chosen = self._replay.choose(
                 self._layer,
                 lambda: default_compute_topk(scores.detach(), topk, num_groups, group_topk)[1],
             )

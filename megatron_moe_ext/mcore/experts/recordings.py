@@ -3,6 +3,7 @@
 Shapes: L MoE layers of a chunk, K experts per token, R router rows.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,11 +14,25 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
 from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.batch import to_device
+from megatron_moe_ext.mcore.block import Block
+from megatron_moe_ext.mcore.micro_batch import MicroBatch
 from megatron_moe_ext.mcore.model import gather_objects
 from megatron_moe_ext.rollouts.routes import Routes, absent_layers, make_routes, max_id
 
 # Collectives have no int16, so ids travel as int32, and about this many at a time.
 _PIECE = 1 << 20
+
+
+def fill(block: Block, ids: torch.Tensor, micro_batch: MicroBatch) -> None:
+    """Give `block` one `Routes` per sequence, from all ranks' `ids` `[L, K, R]`. Collective."""
+    rows, batch, ordinals = micro_batch.rows, micro_batch.batch, micro_batch.ordinals
+    assert rows is not None and block.recorded is not None
+    layers = len(micro_batch.topology.shape.moe_layers)
+    with internals.profiled("record"):
+        tokens = np.split(block.token_ids().astype(np.int32), np.cumsum(rows.lengths))[:-1]
+        if any((part < 0).any() for part in tokens) and (fed := batch.tokens(rows)) is not None:
+            _fill([part[:, None, None] for part in tokens], fed[None, :1], rows, batch.groups, [0])
+        block.recorded.extend(collect(ids, rows, batch.groups, ordinals, layers, tokens))
 
 
 def collect(
@@ -26,18 +41,15 @@ def collect(
     groups: Sequence[dist.ProcessGroup],
     ordinals: Sequence[int],
     num_layers: int,
+    tokens: Sequence[np.ndarray | None],
 ) -> list[Routes]:
-    """One `Routes` per sequence, from the `ids` `[L, K, R]` of every rank in `groups`. Collective.
-
-    `ordinals` are the L layers' places among the model's `num_layers` MoE layers.
-    """
+    """`ordinals` are the L layers' places among the model's `num_layers` MoE layers."""
     sequences = [np.full((n, num_layers, ids.shape[1]), -1, np.int16) for n in rows.lengths]
     if ordinals:
-        with internals.profiled("record"):
-            _fill(sequences, ids, rows, groups, list(ordinals))
+        _fill(sequences, ids, rows, groups, list(ordinals))
     absent = set(range(num_layers)).difference(ordinals)
     # `Routes` copies its ids, so let go of each sequence in turn.
-    return [make_routes(sequences.pop(0), absent) for _ in rows.lengths]
+    return [make_routes(sequences.pop(0), absent, part) for part in tokens]
 
 
 def _fill(
@@ -63,36 +75,49 @@ def _fill(
             sequence[:, layers] = part[:, : len(layers)]
 
 
+def join(by_chunk: Sequence[Sequence[Routes]]) -> list[Routes]:
+    """Merge the recordings of this rank's chunks, which have -1 in each other's layers."""
+    return [functools.reduce(_joined, items) for items in zip(*by_chunk, strict=True)]
+
+
+def _joined(a: Routes, b: Routes) -> Routes:
+    ids, absent = np.maximum(a.expert_ids, b.expert_ids), absent_layers(a) & absent_layers(b)
+    return make_routes(ids, absent, b.token_ids if a.token_ids is None else a.token_ids)
+
+
 def gather(
     by_chunk: Sequence[Sequence[Routes]], pipeline: dist.ProcessGroup, device: torch.device
 ) -> list[Routes]:
     """Merge every stage's and chunk's recording of the same sequences. Collective."""
     shapes = [[item.expert_ids.shape for item in part] for part in by_chunk]
-    absent = [
-        frozenset.intersection(*map(absent_layers, items)) for items in zip(*by_chunk, strict=False)
+    facts = [
+        (
+            frozenset.intersection(*map(absent_layers, items)),
+            max(map(max_id, items)),
+            items[0].token_ids,
+        )
+        for items in zip(*by_chunk, strict=False)
     ]
-    highest = max((max_id(item) for part in by_chunk for item in part), default=0)
-    stages = gather_objects((shapes, absent, highest), pipeline)
+    stages = gather_objects((shapes, facts), pipeline)
     same_kind = len({shape[1:] for shape in shapes[0]}) == 1
-    if not same_kind or any(part != shapes[0] for stage, _, _ in stages for part in stage):
+    if not same_kind or any(part != shapes[0] for stage, _ in stages for part in stage):
         raise MoeExtError(
             "gather() got different sequences from different stages or chunks. Pass the "
             "recordings of the same micro-batches, in the same order, everywhere."
         )
-    wide = any(highest > np.iinfo(np.int16).max for _, _, highest in stages)
-    return [
-        make_routes(
-            _merge(items, np.int32 if wide else np.int16, pipeline, device),
-            frozenset.intersection(*(lacks[i] for _, lacks, _ in stages)),
-        )
-        for i, items in enumerate(zip(*by_chunk, strict=True))
-    ]
+    gathered = []
+    for i, items in enumerate(zip(*by_chunk, strict=True)):
+        absent, highest, tokens = zip(*(stage[i] for _, stage in stages), strict=True)
+        dtype = np.int32 if max(highest) > np.iinfo(np.int16).max else np.int16
+        ids = _merge(items, dtype, pipeline, device)
+        gathered.append(make_routes(ids, frozenset.intersection(*absent), tokens[0]))
+    return gathered
 
 
 def _merge(
     items: Sequence[Routes], dtype: type, pipeline: dist.ProcessGroup, device: torch.device
 ) -> np.ndarray:
-    """One sequence's ids from every chunk and stage, which have -1 in each other's layers."""
+    """One sequence's ids from every chunk and stage."""
     merged: np.ndarray = items[0].expert_ids.astype(dtype)
     for item in items[1:]:
         np.maximum(merged, item.expert_ids, out=merged)
