@@ -6,6 +6,7 @@ Shapes: T tokens, G of them generated; L layers, K experts per token.
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,17 +41,24 @@ class Rollout(Sample):
         return min(held, shared_prefix(self.token_ids, prompt[:-1]))
 
 
-def stitch(turns: Iterable[Rollout]) -> Rollout:
+# A `Sample` in the rare case that it has no routes. With Any, callers need not narrow each one.
+Read = Rollout | Any
+
+
+def stitch(turns: Iterable[Read]) -> Read:
     """The last of `turns`, with each position's route taken from the earliest turn that has it.
 
     The earliest route is the one that sampled the next token. A turn counts only as far as its
     tokens equal the last turn's, since a route depends on every token before it. Warns of
-    missing routes.
+    missing routes. An aborted turn adds nothing, and is returned as it is if it is the last.
     """
     turns = list(turns)
     if not turns:
         raise MoeExtError("stitch() got no turns. Pass the rollouts of one conversation, in order.")
-    last = turns[-1]
+    head, last = turns[0], turns[-1]
+    if last.routes is None:
+        return last
+    turns = [turn for turn in turns if turn.routes is not None]
     ids = last.routes.expert_ids.astype(np.result_type(*(t.routes.expert_ids for t in turns)))
     for turn in reversed(turns[:-1]):
         rows = turn.routes.expert_ids[: shared_prefix(turn.token_ids, last.token_ids)]
@@ -67,23 +75,23 @@ def stitch(turns: Iterable[Rollout]) -> Rollout:
         taken = has_route(rows) | (ids[: len(rows), :, 0] < 0)
         np.copyto(ids[: len(rows)], rows, where=taken[..., None])
     absent = (layer for turn in turns for layer in absent_layers(turn.routes))
-    routes = make_routes(ids, absent, declared=_declared(turns))
+    routes = make_routes(ids, absent, declared=_declared(turns, head))
     if missing := routes.holes():
         warnings.warn(
             f"{last.name}: no turn has routes for {sum(map(len, missing))} of its tokens, first at "
-            f"position {missing[0].start}. They will take the router's own top-k. Send "
-            "next_start() as the offset.",
+            f"position {missing[0].start}. A training step reports missing routes that are not "
+            "declared, and stops if they are many. Send next_start() as the offset.",
             MoeExtWarning,
             stacklevel=2,
         )
     return replace(last, routes=routes)
 
 
-def _declared(turns: list[Rollout]) -> np.ndarray:
+def _declared(turns: list[Rollout], head: Sample) -> np.ndarray:
     """`[T]`. A later turn's start offset counts on the turns before it, so it excuses no gap."""
     tokens = turns[-1].token_ids
     mask = np.zeros(len(tokens), bool)
-    for number, turn in enumerate(turns):
+    for turn in turns:
         part = declared(turn.routes)[: shared_prefix(turn.token_ids, tokens)]
-        mask[: len(part)] |= part & ~np.logical_and.accumulate(part) if number else part
+        mask[: len(part)] |= part if turn is head else part & ~np.logical_and.accumulate(part)
     return mask

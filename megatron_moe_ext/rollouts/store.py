@@ -16,7 +16,7 @@ from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike, atomic_path, local_path
 from megatron_moe_ext.rollouts.compact import compress, restore_missing
 from megatron_moe_ext.rollouts.payload import check_size
-from megatron_moe_ext.rollouts.rollout import Rollout
+from megatron_moe_ext.rollouts.rollout import Read, Rollout
 from megatron_moe_ext.rollouts.routes import Routes, absent_layers, declared, make_routes
 from megatron_moe_ext.rollouts.sample import Sample
 
@@ -30,9 +30,6 @@ _TENSORS = {  # axes and types
     "rewards": (1, ("F64",)),
     "declared": (1, ("BOOL",)),  # from version 2
 }
-
-# A `Sample` in the rare case that it has no routes. With Any, callers need not narrow each one.
-Read = Rollout | Any
 
 
 def save_rollouts(path: PathLike, rollouts: Iterable[Sample]) -> None:

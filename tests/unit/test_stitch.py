@@ -7,7 +7,8 @@ import pytest
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.rollouts.readers.read import read_rollouts
 from megatron_moe_ext.rollouts.rollout import Rollout, stitch
-from megatron_moe_ext.rollouts.routes import Routes
+from megatron_moe_ext.rollouts.routes import Routes, declared
+from megatron_moe_ext.rollouts.sample import Sample
 from tests.support.data import DATA, rollouts_file
 from tests.support.replies import content, random_ids, rollout_of
 
@@ -35,11 +36,20 @@ def test_real_http_turns():
     assert stitch([first, second]).routes.holes() == []
 
 
-def test_an_offset_one_too_large_leaves_a_hole():
-    with pytest.warns(MoeExtWarning, match="routes for 1 of its tokens, first at position 69"):
+def test_an_offset_one_too_large_leaves_a_gap():
+    message = "routes for 1 of its tokens, first at position 69. A training step reports .* stops"
+    with pytest.warns(MoeExtWarning, match=message):
         joined = stitch([FIRST, ONE_TOO_LATE])
     assert joined.routes.holes() == [range(69, 70)]
     assert joined.next_start(np.r_[joined.token_ids, 5]) == 69
+
+
+def test_an_aborted_turn_adds_nothing_and_excuses_nothing():
+    aborted = Sample(SECOND.token_ids[: SECOND.prompt_length], SECOND.prompt_length)
+    assert content(stitch([FIRST, aborted, SECOND])) == content(stitch([FIRST, SECOND]))
+    assert stitch([FIRST, aborted]) is aborted
+    with pytest.warns(MoeExtWarning, match="routes for 69 of its tokens"):
+        assert not declared(stitch([aborted, SECOND]).routes).any()
 
 
 def test_a_resumed_rollout_keeps_the_rows_that_sampled_its_tokens():
@@ -66,7 +76,7 @@ def test_the_offset_stays_below_the_prompts_length():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_following_next_start_leaves_no_hole(seed):
+def test_following_next_start_leaves_no_gap(seed):
     rng = np.random.default_rng(seed)
     turns, tokens, wanted = [], [], []
     for _ in range(5):

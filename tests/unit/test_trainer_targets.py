@@ -5,9 +5,9 @@ import sys
 import uuid
 
 import pytest
+from megatron_moe_ext.integrations.policy import MicroBatch
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.integrations.policy import MicroBatch
 from megatron_moe_ext.integrations.trainer import Trainer
 
 WORKER = """

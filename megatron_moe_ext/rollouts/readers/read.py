@@ -36,10 +36,10 @@ from megatron_moe_ext.rollouts.readers.engines import completions
 from megatron_moe_ext.rollouts.readers.fields import Completion, first, remedy_for
 from megatron_moe_ext.rollouts.readers.records import find_files, read_records
 from megatron_moe_ext.rollouts.readers.streams import whole_replies
-from megatron_moe_ext.rollouts.rollout import Rollout
+from megatron_moe_ext.rollouts.rollout import Read, Rollout
 from megatron_moe_ext.rollouts.routes import Routes, written_layers
 from megatron_moe_ext.rollouts.sample import Sample
-from megatron_moe_ext.rollouts.store import Read, is_store, read_store
+from megatron_moe_ext.rollouts.store import is_store, read_store
 
 if TYPE_CHECKING:
     from megatron_moe_ext.placement.placement import Placement
