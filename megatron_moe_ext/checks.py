@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -36,40 +37,49 @@ def whole_number(name: str, value: object, least: int = 1, *, most: int | None =
     return int(value)
 
 
-def number_array(name: str, value: object, *, integers: bool = False) -> np.ndarray:
+def finite_number(name: str, value: object) -> float:
+    number = number_array(name, value, kinds="iufb")
+    if number.ndim or not np.isfinite(number):
+        raise MoeExtError(f"{name} is {brief(value)}. Give one finite number.")
+    return float(number)
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def as_array(value: Any) -> np.ndarray:
     """An array, a tensor on any device, or nested lists of either, as a numpy array."""
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        value = [as_array(row) for row in value]
+    elif hasattr(value, "detach"):
+        narrow = value.is_floating_point() and value.element_size() < 4  # numpy has no bf16
+        value = (value.float() if narrow else value).detach().cpu().numpy()
+    return np.asarray(value)
+
+
+def number_array(
+    name: str, value: object, *axes: str, kinds: str = "iuf", no_rows: bool = False
+) -> np.ndarray:
+    """An array of one of numpy's `kinds`, with any `axes` named. `no_rows` allows length 0."""
     try:
-        array = np.asarray(on_host(value))
+        array = as_array(value)
     except (ValueError, TypeError, RuntimeError):
         raise MoeExtError(
             f"{name} is not a rectangular array. Give rows of numbers, all equally long."
         ) from None
-    if array.size == 0:
+    if 0 in array.shape[no_rows:]:
         raise MoeExtError(f"{name} is empty. Give at least one layer.")
-    if array.dtype.kind not in ("iu" if integers else "iuf"):
-        wanted = "integers" if integers else "numbers"
+    if array.size and array.dtype.kind not in kinds:
         found = _KINDS.get(array.dtype.kind, f"{array.dtype.name} values")
+        wanted = "numbers" if "f" in kinds else "integers"
         raise MoeExtError(f"{name} holds {found}. Give {wanted} only.")
-    return array
-
-
-def on_host(value: Any) -> Any:
-    """A tensor, or a list of them, as numpy. Anything else is returned as it is."""
-    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        return [on_host(row) for row in value]
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        narrow = value.is_floating_point() and value.element_size() < 4  # numpy has no bf16
-        return (value.float() if narrow else value).numpy()
-    return value
-
-
-def id_array(name: str, value: object, *axes: str) -> np.ndarray:
-    """Integers with as many axes as are named."""
-    array = number_array(name, value, integers=True)
-    if array.ndim != len(axes):
+    if axes and array.ndim != len(axes):
         raise MoeExtError(f"{name} has the shape {list(array.shape)}. Give [{', '.join(axes)}].")
     return array
+
+
+id_array = partial(number_array, kinds="iu")
 
 
 def load_array(name: str, value: object) -> np.ndarray:
@@ -87,7 +97,7 @@ def load_array(name: str, value: object) -> np.ndarray:
 
 def counts_array(value: object, **axes: int) -> np.ndarray:
     """One step's token counts as int64, with exactly the named axes."""
-    counts = load_array("counts", number_array("counts", value, integers=True))
+    counts = load_array("counts", id_array("counts", value))
     if counts.shape != tuple(axes.values()):
         wanted = ", ".join(f"{size} {name}" for name, size in axes.items())
         raise MoeExtError(f"counts has the shape {list(counts.shape)}. Give [{wanted}].")
@@ -100,7 +110,7 @@ def layer_numbers(layers: object, num_model_layers: int | None) -> tuple[int, ..
         raise MoeExtError(
             f"layers is {brief(layers)}. Give each MoE layer's number, as range(3, 61)."
         )
-    first = islice(on_host(layers), MAX_LAYERS + 1)  # Any more repeat one or pass the limit.
+    first = islice(layers, MAX_LAYERS + 1)  # Any more repeat one or pass the limit.
     numbers = tuple(whole_number("A layer number", n, 0, most=MAX_LAYERS - 1) for n in first)
     if not numbers or list(numbers) != sorted(set(numbers)):
         raise MoeExtError(f"layers is {list(numbers)}. List each MoE layer once, in rising order.")

@@ -189,17 +189,28 @@ def read_document(path: PathLike) -> dict[Any, Any]:
 
 
 @contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` if the block succeeds. Raises OSError."""
+def atomic_path(path: PathLike, failure: type[Exception] = OSError) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` if the block succeeds.
+
+    `failure` is what the block's library raises in place of OSError.
+    """
     target = local_path(path)
     scratch = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        yield scratch
-        with open(scratch, "rb") as written:
-            os.fsync(written.fileno())
-        os.replace(scratch, target)
-    finally:
-        scratch.unlink(missing_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch.touch()
+        try:
+            yield scratch
+            with open(scratch, "rb") as written:
+                os.fsync(written.fileno())
+            os.replace(scratch, target)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except (OSError, failure) as error:
+        cause = "it is a folder" if os.path.isdir(target) else getattr(error, "strerror", error)
+        raise MoeExtError(
+            f"Cannot write {target} ({cause}). Free some space or choose another path."
+        ) from None
 
 
 def require_writable(folder: PathLike) -> None:
@@ -229,14 +240,5 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    path = local_path(path)
-    if os.path.isdir(path):
-        raise MoeExtError(f"Cannot write {path}, which is a folder. Give a file name.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as scratch:
-            scratch.write_bytes(content)
-    except OSError as error:
-        raise MoeExtError(
-            f"Cannot write {path} ({error.strerror}). Free some space or choose another path."
-        ) from None
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,14 +27,6 @@ def _plain(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
-def _finite(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def note(text: str) -> None:
     click.echo(_plain(text), err=True)
 
@@ -46,7 +37,7 @@ def say(text: str = "") -> None:
 
 def print_json(result: Mapping[str, object]) -> None:
     """JSON has no NaN or infinity, so they print as null."""
-    click.echo(json.dumps(_finite(result)))
+    click.echo(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

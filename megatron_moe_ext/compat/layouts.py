@@ -6,9 +6,9 @@ Shapes: b batch, S tokens before the CP slice, s tokens after it.
 import numpy as np
 from numpy.typing import ArrayLike
 
+from megatron_moe_ext.checks import as_array
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Shard, cp_positions
-from megatron_moe_ext.rollouts.payload import as_array
 
 __all__ = ["index_from_mask"]
 

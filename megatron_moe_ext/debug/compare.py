@@ -20,7 +20,6 @@ from megatron_moe_ext.files import PathLike
 
 _FINE, _COARSE = 1e-4, 3e-2  # tolerances for runs in 32 bits, and in 16 or fewer
 _TOKENS_LISTED = 16
-_MAX_LABEL, _MAX_LEAVES = 1000, 2**20
 
 _Loaded = tuple[Any, np.ndarray | None]  # what `Piece.load` returns
 
@@ -142,20 +141,16 @@ def _leaves(pieces: list[Piece], loaded: list[_Loaded], by_rank: bool) -> dict[s
         repeats[piece.rank] += 1
         label = f"rank {piece.rank} " * by_rank
         label += f"repeat {repeats[piece.rank]} " * (repeats[piece.rank] > 1)
-        pending = [(label, value)]
-        while pending:
-            label, item = pending.pop()
-            if len(label) > _MAX_LABEL or len(leaves) >= _MAX_LEAVES:  # a list can hold itself
-                raise MoeExtError(
-                    f"{piece.path}: its value is nested too deeply or has over {_MAX_LEAVES} "
-                    "parts. Dump a tensor instead."
-                )
-            if not isinstance(item, dict | list | tuple) or not item:
-                leaves[label.strip()] = item
-            else:
-                parts = item.items() if isinstance(item, dict) else enumerate(item)
-                pending += reversed([(f"{label}[{key!r}]", part) for key, part in parts])
+        leaves.update(_parts(label, value))
     return leaves
+
+
+def _parts(label: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict | list | tuple) and value:
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(f"{label}[{key!r}]", part)
+    else:
+        yield label.strip(), value
 
 
 def _plain_diffs(a: dict[str, object], b: dict[str, object]) -> Iterator[_Diff]:

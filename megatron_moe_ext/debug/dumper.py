@@ -113,21 +113,12 @@ class Dumper:
         if self._echo:
             print(f"[dump] {meta} {_describe(value)}", file=sys.stderr)
         if folder is not None:
-            try:
-                with atomic_path(folder / format_name(meta)) as scratch:
-                    torch.save({"value": value, "meta": meta | extra}, scratch)
-            except (OSError, RuntimeError) as error:
-                raise MoeExtError(
-                    f"Cannot write the dump {name!r} to {folder} ({error}). Check the free space."
-                ) from None
-
-
-def _distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+            with atomic_path(folder / format_name(meta), RuntimeError) as scratch:
+                torch.save({"value": value, "meta": meta | extra}, scratch)
 
 
 def _rank() -> int:
-    return dist.get_rank() if _distributed() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
 
 def _shared_name(key: str) -> str:
@@ -137,7 +128,7 @@ def _shared_name(key: str) -> str:
     reaches its first forward only after the one before it has finished its own.
     """
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-    if _distributed():
+    if dist.is_initialized():
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         store = dist.distributed_c10d._get_default_store()
         return bytes(store.compare_set(f"moe_ext/dump/{restart}/{key}", "", name)).decode()

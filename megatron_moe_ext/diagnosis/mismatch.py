@@ -1,30 +1,25 @@
 """How far the trainer is from the engine, in log-probs and in routes."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from megatron_moe_ext.checks import is_sequence, number_array
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.rollouts.payload import as_array
 from megatron_moe_ext.rollouts.routes import Routes, has_route, written_layers
 
 _EXTREME_RATIOS = (2, 5, 10)
 
 
-def _flat(values: ArrayLike) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
-    """The values `[N]`, the length of each sequence, and the shape. A list may be ragged."""
-    if isinstance(values, list | tuple):
-        rows = values and (
-            isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) == 1
-        )
-        parts = [as_array(row) for row in values] if rows else []
-        if parts and all(part.ndim == 1 for part in parts):
-            sizes = np.array([len(part) for part in parts])
-            return np.concatenate(parts), sizes, (len(parts), int(sizes.max()))
-    array = as_array(values)
-    count = len(array) if array.ndim > 1 else 1
-    return array.ravel(), np.full(count, array.size // max(count, 1)), array.shape
+def _sequences(name: str, values: Any) -> list[np.ndarray]:
+    """The rows of an array, the items of a list of sequences of any lengths, or one sequence."""
+    if isinstance(values, list | tuple) and values and is_sequence(values[0]):
+        return [number_array(name, row, kinds="iufb", no_rows=True) for row in values]
+    array = number_array(name, values, kinds="iufb", no_rows=True)
+    return list(array) if array.ndim > 1 and len(array) else [array]
 
 
 def counted_logprobs(
@@ -33,28 +28,17 @@ def counted_logprobs(
     """Both sides' log-probs where the mask is set, and the sequence of each. All are `[N]`."""
     given = {"the trainer's log-probs": trainer_logprobs, "the rollout's": rollout_logprobs}
     given |= {} if mask is None else {"the mask": mask}
-    try:
-        flat, sizes, shapes = zip(*map(_flat, given.values()), strict=True)
-        trainer, rollout = (side.astype(np.float64) for side in flat[:2])
-    except (ValueError, TypeError):
-        raise MoeExtError(
-            "The log-probs or the mask are not numbers in rows. Pass an array, a tensor or a list "
-            "with one of them for each sequence."
-        ) from None
-    if len(set(shapes)) > 1:
-        raise MoeExtError(
-            f"The trainer's log-probs have shape {shapes[0]}, the rollout's {shapes[1]}"
-            f"{'' if mask is None else f', the mask {shapes[2]}'}. Pass one shape."
-        )
-    if (unequal := np.ptp(sizes, axis=0) > 0).any():
-        row = int(unequal.argmax())
-        lengths = ", ".join(f"{n[row]} in {name}" for name, n in zip(given, sizes, strict=True))
-        raise MoeExtError(f"Sequence {row} has the lengths {lengths}. Pass one shape.")
-    counted = np.ones(len(trainer), bool) if mask is None else flat[2]
-    if not ((counted == 0) | (counted == 1)).all():
+    sides = [_sequences(*item) for item in given.items()]
+    for row, shapes in enumerate(zip_longest(*(map(np.shape, side) for side in sides))):
+        if len(set(shapes)) > 1:
+            found = ", ".join(f"{size} in {name}" for name, size in zip(given, shapes, strict=True))
+            raise MoeExtError(f"Sequence {row} has the shapes {found}. Pass one shape.")
+    trainer, rollout, *masks = (np.concatenate(side, axis=None, dtype=float) for side in sides)
+    if not np.isin(masks, (0, 1)).all():
         raise MoeExtError("The mask holds values other than 0 and 1. Pass booleans.")
-    counted = counted.astype(bool)
-    return trainer[counted], rollout[counted], np.arange(len(sizes[0])).repeat(sizes[0])[counted]
+    counted = masks[0] == 1 if masks else slice(None)
+    numbers = np.arange(len(sides[0])).repeat([row.size for row in sides[0]])
+    return trainer[counted], rollout[counted], numbers[counted]
 
 
 def mismatch_metrics(

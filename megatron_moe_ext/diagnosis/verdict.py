@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import number_array
+from megatron_moe_ext.checks import finite_number, number_array
 from megatron_moe_ext.diagnosis.causes import LOW
 from megatron_moe_ext.diagnosis.mismatch import counted_logprobs
 from megatron_moe_ext.errors import MoeExtError
@@ -80,10 +80,10 @@ def diagnose_logprobs(
         indices), `evidence` and `remedy`, and one of temperature has the `temperature` that fits.
     """
     for name, value in {"temperature": temperature, "max_k3": max_k3}.items():
-        if not _number(name, value) > 0:
+        if not finite_number(name, value) > 0:
             raise MoeExtError(f"{name} is {value}. Pass a number above 0.")
-    if agreement is not None and math.isnan(agreement := _number("agreement", agreement)):
-        agreement = None
+    known = agreement is not None and not np.isnan(number_array("agreement", agreement)).all()
+    agreement = finite_number("agreement", agreement) if known else None
     if agreement is not None and not 0 <= agreement <= 1:
         raise MoeExtError(f"agreement is {agreement}. Pass a share from 0 to 1.")
     trainer, engine, rollout = counted_logprobs(trainer_logprobs, rollout_logprobs, mask)
@@ -92,16 +92,6 @@ def diagnose_logprobs(
         own = counted_logprobs(own_logprobs, rollout_logprobs, mask)[0]
     scores = _Scores(trainer, engine, rollout, own, agreement, float(temperature), rescore)
     return _judge(scores, float(max_k3))
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.inf
-    if math.isinf(number):
-        raise MoeExtError(f"{name} is {value!r:.40}. Pass one finite number.")
-    return number
 
 
 @dataclass
@@ -124,8 +114,7 @@ def _judge(scores: _Scores, max_k3: float) -> dict[str, Any]:
                 f"{bad.sum()} of the {side}'s {len(bad)} log-probs are NaN, infinite or above 0. "
                 f"The first is {values[bad][0]:g}, in rollout {scores.rollout[bad][0]}."
             )
-            numbers = np.unique(scores.rollout[bad]).tolist()
-            findings.append(finding("not_logprobs", numbers, evidence, _REMEDIES["not_logprobs"]))
+            findings.append(_finding("not_logprobs", scores.rollout[bad], evidence))
         valid &= ~bad
     k3 = _k3(scores.trainer[valid], scores.engine[valid])
     if numbers := _wrong_rollouts(k3, scores.rollout[valid], max_k3):
@@ -162,8 +151,7 @@ def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> Finding:
     lead += f": capped k3 is {k3:.2g} in these rollouts, and the limit is {max_k3:g}."
 
     def found(cause: str, evidence: str, **more: float) -> Finding:
-        remedy = _REMEDIES[cause].format(*more.values())
-        return finding(cause, np.unique(rollout).tolist(), f"{lead} {evidence}", remedy) | more
+        return _finding(cause, rollout, f"{lead} {evidence}", **more)
 
     if scores.own is not None and (own := _k3(scores.own[wrong], engine).mean()) < k3 / 2:
         return found("routes", f"With the router's own top-k it is only {own:.2g}.")
@@ -262,5 +250,6 @@ def _sharpening(trainer: np.ndarray, engine: np.ndarray) -> float | None:
     return float(ratio) if explained else None
 
 
-def finding(cause: str, numbers: list[int], evidence: str, remedy: str) -> dict[str, Any]:
-    return dict(cause=cause, rollouts=numbers, layer=None, evidence=evidence, remedy=remedy)
+def _finding(cause: str, rollout: np.ndarray, evidence: str, **more: float) -> Finding:
+    numbers, remedy = np.unique(rollout).tolist(), _REMEDIES[cause].format(*more.values())
+    return dict(cause=cause, rollouts=numbers, layer=None, evidence=evidence, remedy=remedy, **more)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from megatron_moe_ext.checks import as_array
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Shard
-from megatron_moe_ext.rollouts.payload import as_array
 from megatron_moe_ext.rollouts.routes import Routes
 from megatron_moe_ext.rollouts.sample import Sample, partly_known, shared_prefix
 

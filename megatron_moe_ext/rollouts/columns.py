@@ -5,12 +5,8 @@ from megatron_moe_ext.models.shape import ModelShape
 from megatron_moe_ext.rollouts.routes import Routes, max_id
 
 
-def layer_columns(shape: ModelShape, routes: Routes, name: str) -> tuple[int, ...]:
-    """Check `routes` and give each MoE layer's place on their layer axis.
-
-    `name` says which sequence this is in an error.
-    """
-    _, layers, topk = routes.expert_ids.shape
+def moe_rows(shape: ModelShape, layers: int, topk: int, name: str) -> tuple[int, ...]:
+    """Each MoE layer's place among `layers` layer rows. Errors call the routes `name`."""
     if layers not in (shape.num_layers, len(shape.moe_layers)):
         raise MoeExtError(
             f"{name} has routes for {layers} layers, but the model has {shape.num_layers} "
@@ -22,6 +18,13 @@ def layer_columns(shape: ModelShape, routes: Routes, name: str) -> tuple[int, ..
             f"{name} has {topk} experts per token, but the model's top-k is {shape.topk}. "
             "Pass routes from this model."
         )
+    return shape.moe_layers if layers == shape.num_layers else tuple(range(layers))
+
+
+def layer_columns(shape: ModelShape, routes: Routes, name: str) -> tuple[int, ...]:
+    """`moe_rows`, for routes whose ids are checked too."""
+    _, layers, topk = routes.expert_ids.shape
+    rows = moe_rows(shape, layers, topk, name)
     if max_id(routes) >= shape.num_experts:
         beyond = (routes.expert_ids >= shape.num_experts).nonzero()
         token, layer, _ = (axis[0] for axis in beyond)
@@ -30,5 +33,4 @@ def layer_columns(shape: ModelShape, routes: Routes, name: str) -> tuple[int, ..
             f"layer row {layer}, but the model has {shape.num_experts} experts. If the engine "
             "ran EPLB, these are physical slots: map them back with its placement."
         )
-    all_layers = layers == shape.num_layers
-    return shape.moe_layers if all_layers else tuple(range(len(shape.moe_layers)))
+    return rows

@@ -8,8 +8,6 @@ import zlib
 
 import numpy as np
 
-from megatron_moe_ext.errors import MoeExtError
-
 
 def compress(ids: np.ndarray) -> tuple[np.ndarray, bytes]:
     """`ids` as unsigned integers of the same shape, with 0 for -1, and the mask of the -1s."""
@@ -19,13 +17,5 @@ def compress(ids: np.ndarray) -> tuple[np.ndarray, bytes]:
 
 def restore_missing(ids: np.ndarray, missing: bytes) -> None:
     """Write the -1s of `compress` back into the signed array `ids`."""
-    size = (ids.size + 7) // 8
-    inflater = zlib.decompressobj()
-    try:
-        bits = inflater.decompress(missing, size + 1)
-    except zlib.error:
-        bits = b""
-    if len(bits) != size or not inflater.eof:
-        raise MoeExtError("the mask of its gaps is damaged. Write the file again.")
-    mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=ids.size).view(bool)
-    ids[mask.reshape(ids.shape)] = -1
+    bits = np.frombuffer(zlib.decompress(missing), np.uint8)
+    ids[np.unpackbits(bits)[: ids.size].view(bool).reshape(ids.shape)] = -1

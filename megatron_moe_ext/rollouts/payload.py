@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from megatron_moe_ext.checks import MAX_LAYERS, on_host, whole_number
+from megatron_moe_ext.checks import MAX_LAYERS, id_array, whole_number
 from megatron_moe_ext.errors import MoeExtError
 
 MAX_TOKENS = 2**24
@@ -20,27 +20,12 @@ MAX_IDS = 2**32  # twice a million tokens x 128 layers x top-16
 _NPY_MAGIC_BASE64 = base64.b64encode(npy.MAGIC_PREFIX).decode()
 _NEMO_MAGIC = "nrlre"
 _NEMO_HEADER = re.compile(r"nrlre1:(\w+):(\d{1,18})x(\d{1,18})x(\d{1,18}):", re.ASCII)
-_INTEGER_TYPES = [f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)]
-
-
-def as_array(value: object) -> np.ndarray:
-    """An array from an array, nested lists or a tensor on any device."""
-    return np.asarray(on_host(value))
-
-
-def as_vector(value: object, kinds: str, what: str, remedy: str) -> np.ndarray:
-    try:
-        array = as_array(value)
-    except (ValueError, TypeError, MemoryError):
-        array = np.array(None)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
-        raise MoeExtError(f"{what} is {value!r:.40}. {remedy}")
-    return array
+_UNCHANGED = "Pass the engine's value unchanged."
 
 
 def as_tokens(value: object, what: str) -> np.ndarray:
     """`[tokens]` int64."""
-    tokens = as_vector(value, "iu", what, "Pass a flat list of integer token ids.")
+    tokens = id_array(what, value, "tokens", no_rows=True)
     if tokens.size and not 0 <= tokens.min() <= tokens.max() < 2**31:
         wrong = tokens.min() if tokens.min() < 0 else tokens.max()
         raise MoeExtError(f"{what} holds {wrong}, which is no token id. Leave padding out.")
@@ -51,7 +36,7 @@ def check_size(tokens: int, layers: int, topk: int) -> None:
     within = tokens <= MAX_TOKENS and layers <= MAX_LAYERS and topk <= MAX_TOPK
     if not within or tokens * layers * topk > MAX_IDS:
         raise MoeExtError(
-            f"routes of {tokens!s:.20} tokens x {layers!s:.20} layers x top-{topk!s:.20} exceed "
+            f"routes of {tokens} tokens x {layers} layers x top-{topk} exceed "
             f"the limits of {MAX_TOKENS} tokens, {MAX_LAYERS} layers, top-{MAX_TOPK} and {MAX_IDS} "
             "ids in one sequence. Check that the axes are [rows, layers, topk]."
         )
@@ -59,14 +44,7 @@ def check_size(tokens: int, layers: int, topk: int) -> None:
 
 def as_ids(value: object, what: str) -> np.ndarray:
     """`[rows, layers, topk]` of an integer type, without a copy where `value` is an array."""
-    try:
-        ids = as_array(value)
-    except (ValueError, TypeError, MemoryError):
-        raise MoeExtError(f"{what} is ragged. Pass [rows, layers, topk].") from None
-    if ids.ndim != 3 or 0 in ids.shape[1:]:
-        raise MoeExtError(f"{what} has shape {ids.shape}. Pass [rows, layers, topk].")
-    if ids.dtype.kind not in "iu":
-        raise MoeExtError(f"{what} holds {ids.dtype.name} values. Pass integer expert ids.")
+    ids = id_array(what, value, "rows", "layers", "topk", no_rows=True)
     check_size(*ids.shape)
     return ids
 
@@ -82,9 +60,13 @@ def is_nemo(payload: object) -> bool:
     return isinstance(payload, str) and payload.startswith(_NEMO_MAGIC)
 
 
-def stated_start(payload: object) -> Any:
-    """The start offset, which only prime-rl's payload repeats."""
-    return payload.get("start") if isinstance(payload, Mapping) else None
+def start_offset(payload: object, *given: int | None) -> int:
+    """The offset on which those `given` and the one in prime-rl's payload agree."""
+    stated = payload.get("start") if isinstance(payload, Mapping) else None
+    known = [whole_number("the start offset", n, 0) for n in (stated, *given) if n is not None]
+    if others := set(known) - set(known[:1]):
+        raise MoeExtError(f"its start offset is {known[0]}, not {min(others)}. Pass no other.")
+    return known[0] if known else 0
 
 
 def decode(payload: Any) -> np.ndarray:
@@ -99,8 +81,8 @@ def decode(payload: Any) -> np.ndarray:
             "routed_experts is not the base64 of a .npy file that vLLM sends. If it is from "
             "SGLang, which sends no shape, call Routes.from_sglang."
         )
-    if isinstance(payload, Mapping):  # prime-rl's and Dynamo's
-        payload = _from_described(payload.get("data"), payload.get("dtype"), payload.get("shape"))
+    if isinstance(payload, Mapping):
+        payload = _from_described(payload)
     elif is_nemo(payload):
         payload = _from_nemo(payload)
     elif isinstance(payload, bytes) and payload.startswith(npy.MAGIC_PREFIX):
@@ -117,24 +99,12 @@ def without_filler(ids: np.ndarray, tokens: int) -> np.ndarray:
     return ids[:-1] if made_up or len(ids) == tokens else ids
 
 
-def decode_rows(payload: object, tokens: int, start: int) -> tuple[np.ndarray, int]:
-    """The rows `[T - 1 - start, L, K]` of T tokens, and the start offset, which it may state."""
-    ids = without_filler(decode(payload), tokens) if is_nemo(payload) else decode(payload)
-    if stated_start(payload) is not None:
-        stated = whole_number("the start offset", stated_start(payload), 0)
-        if start not in (0, stated):
-            raise MoeExtError(f"its start offset is {stated!s:.20}, not {start}. Pass no other.")
-        start = stated
-    _check_rows(len(ids), tokens, start)
-    return ids, start
-
-
-def _check_rows(rows: int, tokens: int, start: int) -> None:
+def check_rows(rows: int, tokens: int, start: int) -> None:
     """The message names no offset that would fit: surplus rows would make it the wrong one."""
     needed = tokens - 1 - start
     if needed < 0:
         raise MoeExtError(
-            f"the start offset {start!s:.20} leaves no rows of {tokens} tokens. Count the prompt's "
+            f"the start offset {start} leaves no rows of {tokens} tokens. Count the prompt's "
             "tokens and the generated ones."
         )
     count = f"the routes have {rows} rows, but {tokens} tokens with start offset {start} need"
@@ -159,12 +129,7 @@ def untag(value: Any) -> Any:
     """Megatron serialises as `["tensor", data]` or `["ndarray", {"data": data, "dtype": _}]`."""
     match value:
         case [str("tensor"), {"data": bytes(data), "dtype": str(kind), "shape": [*shape]}]:
-            try:
-                return np.frombuffer(data, kind.removeprefix("torch.")).reshape(shape)
-            except (ValueError, TypeError):
-                raise MoeExtError(
-                    f"a serialised tensor is no {kind:.20} array of its shape. Pass it unchanged."
-                ) from None
+            return _view(data, kind.removeprefix("torch."), shape)
         case [str("ndarray"), {"data": data}] | [str("tensor"), data]:
             return data
     return value
@@ -179,30 +144,15 @@ def decode_raw(payload: Any, layers: int, topk: int, dtype: object = None) -> np
             "send return_routed_experts: true."
         )
     if is_raw(payload):
-        data, kind = from_text(payload), _integer_type("int32" if dtype is None else dtype)
-        if len(data) % kind.itemsize:
-            raise MoeExtError(
-                f"routed_experts has {len(data)} bytes, which is no whole number of {kind} ids. "
-                "It was cut or changed: save the reply again."
-            )
-        payload = np.frombuffer(data, kind)
-    elif isinstance(payload, list) and all(type(item) is int for item in payload):
-        payload = np.array(payload) if payload else np.empty(0, np.int32)
-    if getattr(payload, "ndim", None) == 1:
-        if len(payload) % (layers * topk):
-            raise MoeExtError(
-                f"routed_experts has {len(payload)} ids, which is no whole number of rows of "
-                f"{layers} layers x top-{topk}. Pass the sizes of the model that generated it: "
-                "SGLang counts all layers, dense ones too."
-            )
-        payload = payload.reshape(len(payload) // (layers * topk), layers, topk)
-    ids = decode(payload)
-    if ids.shape[1:] != (layers, topk):
+        payload = _view(from_text(payload), dtype or "int32", [-1])
+    ids = id_array("routed_experts", payload, no_rows=True)
+    if ids.size % (layers * topk) or ids.shape[1:] not in ((), (layers, topk)):
         raise MoeExtError(
-            f"routed_experts has shape {ids.shape}, not {layers} layers x top-{topk}. "
-            "Pass the sizes of the model that generated it."
+            f"routed_experts has shape {ids.shape}, which is no whole number of rows of {layers} "
+            f"layers x top-{topk}. Pass the sizes of the model that generated it: SGLang counts "
+            "all layers, dense ones too."
         )
-    return ids
+    return ids.reshape(-1, layers, topk)
 
 
 def from_text(text: str | bytes, base: int = 64) -> bytes:
@@ -210,7 +160,7 @@ def from_text(text: str | bytes, base: int = 64) -> bytes:
         return base64.b85decode(text) if base == 85 else base64.b64decode(text, validate=True)
     except ValueError as error:
         raise MoeExtError(
-            f"routed_experts is not valid base{base} ({error}). Pass the engine's value unchanged."
+            f"routed_experts is not valid base{base} ({error}). {_UNCHANGED}"
         ) from None
 
 
@@ -222,32 +172,23 @@ def _from_nemo(text: str) -> np.ndarray:
             "Pass its value unchanged, or the array that NeMo-RL decodes from it."
         )
     dtype, *shape = header.groups()
-    return _from_described(text[header.end() :], dtype, list(map(int, shape)))
+    return _view(from_text(text[header.end() :]), dtype, list(map(int, shape)))
 
 
-def _from_described(text: object, dtype: object, shape: object) -> np.ndarray:
-    """From base64 of the bare bytes, whose type and shape came beside them."""
-    if not isinstance(text, str | bytes) or not isinstance(shape, list | tuple) or len(shape) != 3:
+def _from_described(payload: Mapping[str, Any]) -> np.ndarray:
+    """prime-rl's and Dynamo's: the bare bytes as text, with their type and shape beside them."""
+    text, dtype, shape = map(payload.get, ("data", "dtype", "shape"))
+    if not isinstance(text, str | bytes) or shape is None:
         raise MoeExtError(
             'routed_experts is an object, but not prime-rl\'s {"data": base64, "shape": [rows, '
-            'layers, topk], "dtype": name}. Pass the engine\'s value unchanged.'
+            f'layers, topk], "dtype": name}}. {_UNCHANGED}'
         )
-    rows, layers, topk = (whole_number("an axis of routed_experts", size, 0) for size in shape)
+    shape = id_array("the shape of routed_experts", shape, "sizes").tolist()
     # Before it named the type, prime-rl sent int32 in base85, and then uint8 in base64. The first
     # has five characters for each id, and the second fewer.
-    if dtype is None and len(text) >= 5 * rows * layers * topk:
-        return _view(from_text(text, 85), _integer_type("int32"), (rows, layers, topk))
-    kind = _integer_type("uint8" if dtype is None else dtype)
-    return _view(from_text(text), kind, (rows, layers, topk))
-
-
-def _integer_type(name: object) -> np.dtype:
-    if not isinstance(name, str) or name not in _INTEGER_TYPES:
-        raise MoeExtError(
-            f"routed_experts has the dtype {name!r:.40}, which is none of "
-            f"{', '.join(_INTEGER_TYPES)}. Pass the engine's value unchanged."
-        )
-    return np.dtype(name).newbyteorder("<")
+    if dtype is None and len(text) >= 5 * math.prod(shape):
+        return _view(from_text(text, 85), "int32", shape)
+    return _view(from_text(text), dtype or "uint8", shape)
 
 
 def _from_npy(data: bytes) -> np.ndarray:
@@ -257,28 +198,17 @@ def _from_npy(data: bytes) -> np.ndarray:
         # Version 3 differs from 2 only in field names, which integers do not have.
         old, new = npy.read_array_header_1_0, npy.read_array_header_2_0
         shape, fortran, dtype = {1: old, 2: new, 3: new}[npy.read_magic(file)[0]](file)
-        rows, layers, topk = (whole_number("An axis", size, 0) for size in shape)
     except Exception:  # numpy lets through whatever Python's parser raises
+        raise MoeExtError(f"routed_experts has no valid .npy header. {_UNCHANGED}") from None
+    return _view(memoryview(data)[file.tell() :], dtype, shape, fortran)
+
+
+def _view(data: bytes | memoryview, dtype: Any, shape: Any, fortran: bool = False) -> np.ndarray:
+    """It allocates nothing, whatever the shape claims, and never unpickles."""
+    try:
+        return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+    except (ValueError, TypeError, SyntaxError) as error:
         raise MoeExtError(
-            "routed_experts has no valid .npy header for [rows, layers, topk]. "
-            "Pass the engine's value unchanged."
+            f"its {len(data)} bytes cannot be read as {dtype} ids ({error}). The value was cut "
+            "or changed: save the reply again."
         ) from None
-    if dtype.kind not in "iu":
-        raise MoeExtError(
-            f"routed_experts is a .npy of type {dtype.str!r}. Pass integer expert ids: "
-            "objects are never unpickled."
-        )
-    return _view(memoryview(data)[file.tell() :], dtype, (rows, layers, topk), fortran)
-
-
-def _view(
-    data: bytes | memoryview, dtype: np.dtype, shape: tuple[int, int, int], fortran: bool = False
-) -> np.ndarray:
-    check_size(*shape)
-    claimed = math.prod(shape) * dtype.itemsize
-    if claimed != len(data):
-        raise MoeExtError(
-            f"routed_experts claims shape {shape} of {dtype.name}, {claimed} bytes, but holds "
-            f"{len(data)} bytes. It was cut or changed: save the reply again."
-        )
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")

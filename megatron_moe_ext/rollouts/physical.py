@@ -6,12 +6,8 @@ import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.models.shape import Model, ModelShape, as_shape
-from megatron_moe_ext.rollouts.routes import (
-    Routes,
-    max_id,
-    with_ids,
-    written_layers,
-)
+from megatron_moe_ext.rollouts.columns import moe_rows
+from megatron_moe_ext.rollouts.routes import Routes, max_id, with_ids, written_layers
 
 if TYPE_CHECKING:
     from megatron_moe_ext.placement.placement import Placement
@@ -27,7 +23,7 @@ def to_logical(routes: Routes, placement: "Placement", *, model: Model | None = 
     if model is None:
         rows = _rows_by_count(written, placement)
     else:
-        rows = _rows_by_model(len(written), placement, as_shape(model))
+        rows = _rows_by_model(routes, placement, as_shape(model))
     if unplaced := sorted(set(np.flatnonzero(written).tolist()) - rows.keys()):
         raise MoeExtError(
             f"layer row {unplaced[0]} of the routes has no row in the placement. "
@@ -59,16 +55,16 @@ def _rows_by_count(written: np.ndarray, placement: "Placement") -> dict[int, int
     )
 
 
-def _rows_by_model(width: int, placement: "Placement", shape: ModelShape) -> dict[int, int]:
+def _rows_by_model(routes: Routes, placement: "Placement", shape: ModelShape) -> dict[int, int]:
     count, moe = len(placement.slot_to_expert), shape.moe_layers
     layers = placement.layers or {shape.num_layers: range(count), len(moe): moe}.get(count, ())
     row_of = {layer: row for row, layer in enumerate(layers)}
-    fits = width in (shape.num_layers, len(moe)) and placement.num_experts == shape.num_experts
-    if not fits or set(moe) - row_of.keys():
+    if placement.num_experts != shape.num_experts or set(moe) - row_of.keys():
         raise MoeExtError(
             f"the model has {len(moe)} MoE layers of {shape.num_layers} and {shape.num_experts} "
-            f"experts, the routes {width} layer rows, and the placement {count} rows and "
-            f"{placement.num_experts} experts. Pass all three from one engine."
+            f"experts, and the placement {count} rows and {placement.num_experts} experts. Pass "
+            "both from one engine."
         )
-    columns = moe if width == shape.num_layers else range(width)
+    _, width, topk = routes.expert_ids.shape
+    columns = moe_rows(shape, width, topk, "it")
     return {column: row_of[layer] for column, layer in zip(columns, moe, strict=True)}

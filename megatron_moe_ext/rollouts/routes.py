@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.checks import as_array, whole_number
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.rollouts import payload as encoded
 from megatron_moe_ext.rollouts.compact import compress, restore_missing
-from megatron_moe_ext.rollouts.payload import as_array, as_ids, check_size, decode_raw, decode_rows
 
 
 def has_route(ids: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -51,7 +51,7 @@ class Routes:
     _declared: np.ndarray | None = None
 
     def __init__(self, expert_ids: ArrayLike, *, num_tokens: int | None = None) -> None:
-        ids = as_ids(expert_ids, "expert_ids")
+        ids = encoded.as_ids(expert_ids, "expert_ids")
         rows = len(ids)
         tokens = rows if num_tokens is None else whole_number("num_tokens", num_tokens, 0)
         if rows not in (tokens, tokens - 1):
@@ -62,7 +62,7 @@ class Routes:
         self._fill(ids, tokens, start=0)
 
     def _fill(self, ids: np.ndarray, tokens: int, start: int) -> None:
-        check_size(tokens, *ids.shape[1:])
+        encoded.check_size(tokens, *ids.shape[1:])
         low, high = (int(ids.min()), int(ids.max())) if len(ids) else (-1, -1)
         if low < -1 or high > np.iinfo(np.int32).max:
             raise MoeExtError(
@@ -70,10 +70,8 @@ class Routes:
                 "Use -1 where there is no route."
             )
         dtype = np.int16 if high <= np.iinfo(np.int16).max else np.int32
-        self._ids: np.ndarray = np.empty((tokens, *ids.shape[1:]), dtype)
-        self._ids[:start] = -1
+        self._ids: np.ndarray = np.full((tokens, *ids.shape[1:]), -1, dtype)
         self._ids[start : start + len(ids)] = ids
-        self._ids[start + len(ids) :] = -1
         self._ids.flags.writeable = False
         self._max_id = high
         self._declared = np.arange(tokens) < start if start else None
@@ -89,7 +87,10 @@ class Routes:
             start: The request's `routed_experts_prompt_start`. Earlier tokens get no route.
         """
         tokens, start = whole_number("num_tokens", num_tokens, 0), whole_number("start", start, 0)
-        ids, start = decode_rows(payload, tokens, start)
+        ids, start = encoded.decode(payload), encoded.start_offset(payload, start or None)
+        if encoded.is_nemo(payload):
+            ids = encoded.without_filler(ids, tokens)
+        encoded.check_rows(len(ids), tokens, start)
         routes = cls.__new__(cls)
         routes._fill(ids, tokens, start)
         return routes
@@ -108,9 +109,8 @@ class Routes:
             start: The request's `routed_experts_start_len`. For its -1, pass the prompt's
                 length minus one.
         """
-        ids = decode_raw(
-            payload, whole_number("num_layers", num_layers), whole_number("topk", topk)
-        )
+        sizes = whole_number("num_layers", num_layers), whole_number("topk", topk)
+        ids = encoded.decode_raw(payload, *sizes)
         # Once decoded, the rows follow the same rules as vLLM's.
         return cls.from_vllm(ids, num_tokens=num_tokens, start=start)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.checks import finite_number, number_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.rollouts.payload import as_tokens, as_vector
+from megatron_moe_ext.rollouts.payload import as_tokens
 from megatron_moe_ext.rollouts.routes import Routes, for_tokens
 
 
@@ -52,7 +52,7 @@ class Sample:
             prompt_length=prompt_length,
             routes=None if self.routes is None else for_tokens(self.routes, tokens),
             logprobs=None if self.logprobs is None else _logprobs(self.logprobs, generated),
-            reward=None if self.reward is None else _reward(self.reward),
+            reward=None if self.reward is None else finite_number("reward", self.reward),
             name=str(self.name),
         )
 
@@ -79,7 +79,7 @@ def shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def _logprobs(given: object, generated: int) -> np.ndarray:
-    logprobs = as_vector(given, "fiu", "logprobs", "Pass one number per generated token.")
+    logprobs = number_array("logprobs", given, "generated tokens", no_rows=True)
     if len(logprobs) != generated:
         raise MoeExtError(
             f"it has {len(logprobs)} logprobs for {generated} generated tokens. Pass one per "
@@ -91,10 +91,3 @@ def _logprobs(given: object, generated: int) -> np.ndarray:
             "sampled that token: drop the rollout."
         )
     return logprobs.astype(np.float64)
-
-
-def _reward(given: object) -> float:
-    reward = float(as_vector([given], "fiub", "reward", "Pass one number.")[0])
-    if not np.isfinite(reward):
-        raise MoeExtError(f"reward is {reward}. Pass a finite number, or none.")
-    return reward

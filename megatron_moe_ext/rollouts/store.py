@@ -4,6 +4,7 @@ Shapes: N rollouts, T tokens in all of them, L layer rows, K experts per token.
 """
 
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,20 +22,11 @@ from megatron_moe_ext.rollouts.routes import Routes, absent_layers, declared, ma
 from megatron_moe_ext.rollouts.sample import Sample
 
 _FORMAT, _VERSION = "megatron-moe-ext rollouts", "2"
-_TENSORS = {  # axes and types
-    "experts": (3, ("U8", "U16", "U32")),
-    "token_ids": (1, ("I32",)),
-    "logprobs": (1, ("F32", "F64")),
-    "gaps": (1, ("U8",)),  # the masks of missing routes
-    "index": (2, ("I64",)),
-    "rewards": (1, ("F64",)),
-    "declared": (1, ("BOOL",)),  # from version 2
-}
+_SIGNED = {"U8": np.int16, "U16": np.int32, "U32": np.int64}
 
 
 def save_rollouts(path: PathLike, rollouts: Iterable[Sample]) -> None:
     """Write rollouts of one model to a safetensors file, which appears whole or not at all."""
-    path = local_path(path)
     experts: dict[int, np.ndarray] = {}  # [T, L, K] by the place of their first token
     tokens, logprobs, masks, excused, index, rewards = [], [np.empty(0)], [], [], [], []
     total, axes = 0, None
@@ -74,15 +66,10 @@ def save_rollouts(path: PathLike, rollouts: Iterable[Sample]) -> None:
         "rewards": np.array(rewards, np.float64),
         "declared": np.concatenate(excused),
     }
-    try:
-        with atomic_path(path) as scratch:
-            scratch.touch()
-            mode = scratch.stat().st_mode  # safetensors would leave it readable by its owner only
-            save_file(tensors, scratch, {"format": _FORMAT, "version": _VERSION})
-            scratch.chmod(mode)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", error)
-        raise MoeExtError(f"{path}: cannot be written ({cause}). Choose another path.") from None
+    with atomic_path(path, SafetensorError) as scratch:
+        mode = scratch.stat().st_mode  # safetensors would leave it readable by its owner only
+        save_file(tensors, scratch, {"format": _FORMAT, "version": _VERSION})
+        scratch.chmod(mode)
 
 
 def _narrowed(values: np.ndarray) -> np.ndarray:
@@ -118,15 +105,27 @@ def read_store(
     try:
         with safe_open(local_path(path), "np") as file:
             with naming(path):
-                store = _Store(file)
-                numbers = _chosen(samples, len(store.index), "samples")
-                columns = _chosen(layers, store.layers, "layers")
+                index, offsets = _index(file)
+                numbers = _chosen(samples, len(index), "samples")
+                columns = _chosen(layers, file.get_slice("experts").get_shape()[0], "layers")
+            rewards = file.get_tensor("rewards")
             for number in numbers:
-                yield store.rollout(number, columns, f"{path} sample {number}")
-    except (OSError, SafetensorError) as error:
+                tokens, logprobs, masks = map(slice, *offsets[number : number + 2].tolist())
+                _, prompt, scored, mask_bytes = index[number].tolist()
+                routes = _routes(file, tokens, masks, columns, prompt) if mask_bytes else None
+                yield (Rollout if routes is not None and prompt else Sample)(
+                    _part(file, "token_ids", tokens),
+                    prompt,
+                    _part(file, "logprobs", logprobs) if scored else None,
+                    routes,  # type: ignore[arg-type]
+                    None if np.isnan(rewards[number]) else rewards[number],
+                    f"{path} sample {number}",
+                )
+    except MoeExtError:
+        raise
+    except (OSError, SafetensorError, zlib.error, ValueError, LookupError) as error:
         raise MoeExtError(
-            f"{path}: cannot be read as safetensors ({error}). Pass a whole file from "
-            "save_rollouts."
+            f"{path}: is absent, cut or damaged ({error}). Pass a whole file from save_rollouts."
         ) from None
 
 
@@ -139,76 +138,45 @@ def _chosen(numbers: Iterable[int] | None, count: int, what: str) -> list[int]:
     return chosen
 
 
-class _Store:
-    """An open file whose index has been checked against the sizes of its tensors."""
-
-    def __init__(self, file: Any) -> None:
-        metadata = file.metadata() or {}
-        if metadata.get("format") != _FORMAT:
-            raise MoeExtError("it holds no rollouts. Pass a file from save_rollouts.")
-        if (version := metadata.get("version")) not in ("1", _VERSION):
-            raise MoeExtError(
-                f"it has format version {version!s:.20}, and this release reads "
-                f"up to version {_VERSION}. Upgrade megatron-moe-ext."
-            )
-        names = [name for name in _TENSORS if name != "declared" or version != "1"]
-        self._slices = {name: file.get_slice(name) for name in names}
-        shapes = {name: tensor.get_shape() for name, tensor in self._slices.items()}
-        damaged = MoeExtError("its index does not match its tensors. Write the file again.")
-        for name in names:
-            axes, types = _TENSORS[name]
-            if len(shapes[name]) != axes or self._slices[name].get_dtype() not in types:
-                raise damaged
-        self.layers, total, self.topk = shapes["experts"]
-        self.index, self._rewards = file.get_tensor("index"), file.get_tensor("rewards")
-        if self.index.shape != (len(self._rewards), 4) or not (self.index.size and self.topk):
-            raise damaged
-        tokens, prompts, scored, mask_bytes = self.index.T
-        check_size(int(tokens.max()), self.layers, self.topk)
-        sizes = np.stack([tokens, (tokens - prompts) * scored, mask_bytes], axis=1)
-        self._offsets = np.concatenate([[[0, 0, 0]], sizes.cumsum(axis=0)])
-        ends = [shapes[name][0] for name in ("token_ids", "logprobs", "gaps")]
-        in_range = (
-            (prompts >= 0) & (prompts <= tokens) & np.isin(scored, (0, 1)) & (mask_bytes >= 0)
+def _index(file: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The index `[N, 4]`, and the offsets `[N + 1, 3]` into the tokens, log-probs and masks."""
+    metadata = file.metadata() or {}
+    if metadata.get("format") != _FORMAT:
+        raise MoeExtError("it holds no rollouts. Pass a file from save_rollouts.")
+    if (version := metadata.get("version")) not in ("1", _VERSION):
+        raise MoeExtError(
+            f"it has format version {version}, and this release reads up to version {_VERSION}. "
+            "Upgrade megatron-moe-ext."
         )
-        if not in_range.all() or (sizes > ends).any() or not self.layers:
-            raise damaged
-        if self._offsets[-1].tolist() != ends or {total, *shapes.get("declared", ())} != {ends[0]}:
-            raise damaged
+    index = file.get_tensor("index")
+    tokens, prompts, scored, mask_bytes = index.T
+    layers, total, topk = file.get_slice("experts").get_shape()
+    check_size(int(tokens.max()), layers, topk)
+    sizes = np.stack([tokens, (tokens - prompts) * scored, mask_bytes], axis=1)
+    offsets = np.concatenate([[[0, 0, 0]], sizes.cumsum(axis=0)])
+    ends = [file.get_slice(name).get_shape()[0] for name in ("token_ids", "logprobs", "gaps")]
+    if index.min() < 0 or offsets[-1].tolist() != ends or total != ends[0]:
+        raise MoeExtError("its index does not match its tensors. Write the file again.")
+    return index, offsets
 
-    def rollout(self, number: int, columns: list[int], name: str) -> Sample:
-        tokens, logprobs, masks = map(slice, *self._offsets[number : number + 2].tolist())
-        _, prompt_length, scored, mask_bytes = self.index[number].tolist()
-        with naming(name):
-            routes = self._routes(tokens, masks, columns, prompt_length) if mask_bytes else None
-        reward = self._rewards[number]
-        kind: Any = Rollout if routes is not None and prompt_length else Sample
-        sample: Sample = kind(
-            self._part("token_ids", tokens),
-            prompt_length,
-            self._part("logprobs", logprobs) if scored else None,
-            routes,
-            None if np.isnan(reward) else reward,
-            name,
-        )
-        return sample
 
-    def _part(self, name: str, part: slice) -> np.ndarray:
-        """safetensors refuses an empty slice at a tensor's end."""
-        return self._slices[name][part] if part.stop > part.start else np.empty(0, np.uint8)
+def _part(file: Any, name: str, part: slice) -> np.ndarray:
+    """safetensors refuses an empty slice at a tensor's end."""
+    return file.get_slice(name)[part] if part.stop > part.start else np.empty(0, np.uint8)
 
-    def _routes(self, tokens: slice, masks: slice, columns: list[int], prompt: int) -> Routes:
-        experts = self._slices["experts"]
-        dtype = {"U8": np.int16, "U16": np.int32, "U32": np.int64}[experts.get_dtype()]
-        ids = np.zeros((tokens.stop - tokens.start, self.layers, self.topk), dtype)
-        for column in columns:
-            ids[:, column] = experts[column : column + 1, tokens][0]
-        restore_missing(ids, self._part("gaps", masks).tobytes())
-        if "declared" in self._slices:
-            excused = self._part("declared", tokens).astype(bool)
-        else:  # Version 1 kept a start offset only as the prompt's leading rows without a route.
-            excused = np.logical_and.accumulate((ids < 0).all(axis=(1, 2)))
-            excused[prompt:] = False
-        absent = sorted(set(range(self.layers)).difference(columns))
-        ids[:, absent] = -1
-        return make_routes(ids, absent, declared=excused)
+
+def _routes(file: Any, tokens: slice, masks: slice, columns: list[int], prompt: int) -> Routes:
+    experts = file.get_slice("experts")
+    layers, _, topk = experts.get_shape()
+    ids = np.zeros((tokens.stop - tokens.start, layers, topk), _SIGNED[experts.get_dtype()])
+    for column in columns:
+        ids[:, column] = experts[column : column + 1, tokens][0]
+    restore_missing(ids, _part(file, "gaps", masks).tobytes())
+    if file.metadata()["version"] == "1":  # A start offset was only the prompt's leading -1s.
+        excused = np.logical_and.accumulate((ids < 0).all(axis=(1, 2)))
+        excused[prompt:] = False
+    else:
+        excused = _part(file, "declared", tokens).astype(bool).reshape(len(ids))
+    absent = sorted(set(range(layers)).difference(columns))
+    ids[:, absent] = -1
+    return make_routes(ids, absent, declared=excused)

@@ -108,8 +108,8 @@ def test_faulty_cells_are_counted_and_located(changed, kind, change, count, plac
 @pytest.mark.parametrize(
     ("change", "only", "message"),
     [
-        (lambda ids: ids[:, 2:], range(3), "2 layer rows, but the model has 4 layers, 3 of them"),
-        (lambda ids: ids[..., :2], range(3), "top-2 and the model top-4"),
+        (lambda ids: ids[:, 2:], range(3), "2 layers, but the model has 4 layers, 3 of them"),
+        (lambda ids: ids[..., :2], range(3), "2 experts per token, but the model's top-k is 4"),
         (lambda ids: ids[:, 1:], [2], "differ from the first in layer rows"),
         (lambda ids: np.roll(ids, 1, axis=1), range(3), "Layer 0 is dense"),
         (lambda ids: ids * 0, range(3), "No layer has a route"),

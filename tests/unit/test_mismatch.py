@@ -43,9 +43,11 @@ def test_nan_is_not_hidden(values):
     ("arguments", "message"),
     [
         (([[0], [0]], [0, 0]), "Pass one shape"),
-        (([0, 0], [0, 0], [1]), r"the mask \(1,\)"),
-        (([[0], [0, 0]], [[0, 0], [0]]), "Sequence 0 has the lengths 1 in the trainer's"),
-        (([[0], 0], [[0], 0]), "not numbers in rows"),
+        (([0, 0], [0, 0], [1]), r"\(1,\) in the mask"),
+        (([[0], [0, 0]], [[0, 0], [0]]), r"Sequence 0 has the shapes \(1,\) in the trainer's"),
+        (([[0], [0]], [[0]]), "Sequence 1 .* None in the rollout's"),
+        ((np.zeros((1, 2, 3)), np.zeros((1, 3, 2))), "Pass one shape"),
+        (([0, [0]], [0, [0]]), "not a rectangular array"),
         (([0], [0], [0.5]), "other than 0 and 1"),
     ],
 )

@@ -219,7 +219,7 @@ def test_megatron(reply):
         (megatron_request(None, TAGGED), "return_prompt_tokens"),
         (megatron_reply({"message": {"content": ""}}), "return_tokenized_data: true"),
         (megatron_request(PROMPT, MOE_ONLY[:, :2]), "routes for 2 layers"),
-        (megatron_request(("tensor", BINARY_PROMPT[1] | {"shape": [2]}), TAGGED), "of its shape"),
+        (megatron_request(("tensor", BINARY_PROMPT[1] | {"shape": [2]}), TAGGED), "into shape"),
     ],
 )
 def test_megatron_replies_that_cannot_be_used(reply, message):

@@ -74,17 +74,16 @@ def test_a_bare_nemo_rl_string():
 @pytest.mark.parametrize(
     ("payload", "message"),
     [
-        (prime_payload(IDS) | {"dtype": "uint16"}, "168 bytes, but holds 84"),
-        (prime_payload(IDS) | {"dtype": "object"}, "dtype 'object'"),
-        (prime_payload(IDS) | {"shape": [84]}, "not prime-rl's"),
-        (prime_payload(IDS) | {"shape": [-1, 3, 4]}, "an axis of routed_experts is -1"),
-        (prime_payload(IDS) | {"shape": [10**3000, 3, 4]}, "exceed the limits"),
-        (nemo_payload(IDS)[:-4], "It was cut"),
+        (prime_payload(IDS) | {"dtype": "uint16"}, "84 bytes cannot be read as uint16"),
+        (prime_payload(IDS) | {"dtype": "object"}, "as object ids"),
+        (prime_payload(IDS) | {"shape": [84]}, "Give .rows, layers, topk"),
+        (prime_payload(IDS) | {"shape": None}, "not prime-rl's"),
+        (nemo_payload(IDS)[:-4], "was cut"),
         (nemo_payload(IDS).replace("nrlre1", "nrlre2"), "starts with 'nrlre2"),
-        (nemo_payload(IDS, "float32"), "dtype 'float32'"),
+        (nemo_payload(IDS, "float32"), "holds floats"),
         ("other:int8:7x3x4:AAAA", "not valid base64"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_bad_payloads(payload, message):
     with pytest.raises(MoeExtError, match=f"^reply: .*{message}") as error:

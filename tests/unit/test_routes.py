@@ -49,11 +49,11 @@ def test_routes_own_their_ids():
         (IDS, 4, "2 rows for 4 tokens"),
         (IDS, 1, "call truncate"),
         (IDS, 3.0, "whole number"),
-        (IDS[0], None, r"shape \(2, 2\)"),
-        (IDS * 1.0, None, "float64 values"),
-        (torch.ones(1, 1, 1).bfloat16(), None, "integer expert ids"),
+        (IDS[0], None, r"shape \[2, 2\]"),
+        (IDS * 1.0, None, "holds floats"),
+        (torch.ones(1, 1, 1).bfloat16(), None, "integers only"),
         (IDS > 0, None, "bool values"),
-        ([[[1, 2]], [[1]]], None, "ragged"),
+        ([[[1, 2]], [[1]]], None, "not a rectangular"),
         (IDS - 2, None, "hold -2"),
         (np.full((1, 1, 1), 2**63, np.uint64), None, "no expert id"),
     ],
@@ -91,8 +91,8 @@ def test_from_sglang(payload):
     [
         (sglang_payload(IDS), 3, "no whole number of rows of 3 layers"),
         (sglang_payload(IDS), 1, "have 4 rows"),
-        (sglang_payload(IDS)[:-4], 2, "no whole number of int32"),
-        (IDS, 3, "not 3 layers"),
+        (sglang_payload(IDS)[:-4], 2, "30 bytes cannot be read as int32"),
+        (IDS, 3, "rows of 3 layers"),
         (None, 2, "return_routed_experts: true"),
         ("", 0, "at least 1"),
     ],
@@ -111,7 +111,7 @@ def test_an_engines_rows_are_never_padded_or_cut():
         Routes.from_vllm(sglang_payload(IDS), num_tokens=3)
 
 
-def test_zeros_that_the_engine_never_wrote_are_holes():
+def test_zeros_that_the_engine_never_wrote_are_missing_routes():
     routes = Routes([[[0, 0]], [[0, 0]], [[1, 3]]], num_tokens=4)
     assert has_route(routes.expert_ids).ravel().tolist() == [False, False, True, False]
     assert routes.holes() == [range(2)]
@@ -128,7 +128,7 @@ def test_truncation_has_to_be_declared():
         Routes(ids).truncate(9)
 
 
-def test_live_mask():
+def test_the_mask_of_with_live():
     routes = Routes(IDS)
     assert routes.with_live(torch.tensor([True, False])).expert_ids.tolist()[0] == GAP
     assert routes.with_live([True, False]).expert_ids[1].tolist() == IDS[1].tolist()
@@ -209,7 +209,7 @@ def test_shape_of_a_checkpoint(folder):
         (config("new"), "state the shape"),
         (config("deepseek_v3"), "no first_k_dense_replace"),
         (config("mixtral", num_local_experts=4), r"gives \[8, 4\]"),
-        (config("mixtral", num_hidden_layers=10**12), "at most 1024 layers"),
+        (config("mixtral", num_hidden_layers=10**12), "num_layers is .* at most 1024"),
         ({"model_type": "llama"}, "Pass a MoE model"),
         (object(), "Pass its folder"),
     ],

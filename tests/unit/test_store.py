@@ -144,20 +144,21 @@ def test_what_cannot_be_saved(path):
         save_rollouts(path, [rollout_of(ids), rollout_of(ids[:, 1:])])
     with pytest.raises(MoeExtError, match="no rollouts to save"):
         save_rollouts(path, [])
-    with pytest.raises(MoeExtError, match="cannot be written"):
-        save_rollouts(path / "absent" / "file", [rollout_of(ids)])
+    path.touch()
+    with pytest.raises(MoeExtError, match="Cannot write"):
+        save_rollouts(path / "file", [rollout_of(ids)])
 
 
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
         ({"version": "3"}, {}, "format version 3.*Upgrade"),
-        ({"version": "2"}, {"declared": np.zeros(6, bool)}, "index does not match"),
+        ({"version": "2"}, {"declared": np.zeros(6, bool)}, "damaged"),
         ({"format": "pt"}, {}, "holds no rollouts"),
         ({}, {"index": np.array([[10**12, 1, 0, 9], [4, 3, 0, 9]])}, "exceed the limits"),
         ({}, {"token_ids": np.zeros(6, np.int32)}, "index does not match"),
-        ({}, {"experts": np.zeros((2, 7, 2), np.float32)}, "index does not match"),
-        ({}, {"gaps": load_file(VERSION_1)["gaps"][::-1].copy()}, "sample 0.*gaps is damaged"),
+        ({}, {"experts": np.zeros((2, 7, 2), np.float32)}, "damaged"),
+        ({}, {"gaps": load_file(VERSION_1)["gaps"][::-1].copy()}, "damaged"),
     ],
 )
 def test_files_that_are_newer_or_lie(path, metadata, tensors, message):

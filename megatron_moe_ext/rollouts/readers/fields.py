@@ -44,13 +44,15 @@ class Completion:
             return False
         if self.finish_reason is None:
             return self.tokens is not None
-        return str(first(get(self.finish_reason, "type"), self.finish_reason)) in _ABORTED
+        return str(get(self, "finish_reason.type", "finish_reason")) in _ABORTED
 
 
 def get(holder: object, *keys: str) -> Any:
-    """The first of these fields or attributes that is not None."""
+    """The first of these fields or attributes that is not None. `a.b` is the field b of a."""
     for key in keys:
-        value = holder.get(key) if isinstance(holder, Mapping) else getattr(holder, key, None)
+        value = holder
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
         if value is not None:
             return value
     return None
@@ -91,13 +93,6 @@ def remedy_for(reply: object, usual: str) -> str:
         f"The reply has a field {field:.100}. If that holds this sequence's routes, pass it as the "
         f"routed_experts of a record with prompt_token_ids and token_ids. If not: {usual}"
     )
-
-
-def raise_engine_error(reply: object) -> None:
-    error = reply if get(reply, "object") == "error" else get(reply, "error")
-    if error:
-        message = first(get(error, "message"), error)
-        raise MoeExtError(f"the engine answered with an error: {message!s:.400} Fix the request.")
 
 
 def choice_logprobs(choice: object) -> list[Any] | None:

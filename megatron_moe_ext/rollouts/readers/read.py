@@ -10,27 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import whole_number
+from megatron_moe_ext.checks import is_sequence
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike
-from megatron_moe_ext.models.shape import (
-    STATE_SHAPE,
-    Model,
-    as_shape,
-    is_moe_first,
-)
+from megatron_moe_ext.models.shape import STATE_SHAPE, Model, as_shape, is_moe_first
+from megatron_moe_ext.rollouts import payload
 from megatron_moe_ext.rollouts.columns import layer_columns
-from megatron_moe_ext.rollouts.payload import (
-    as_tokens,
-    decode,
-    decode_raw,
-    from_text,
-    is_nemo,
-    is_raw,
-    stated_start,
-    untag,
-    without_filler,
-)
+from megatron_moe_ext.rollouts.payload import as_tokens, decode, untag
 from megatron_moe_ext.rollouts.physical import to_logical
 from megatron_moe_ext.rollouts.readers.engines import completions
 from megatron_moe_ext.rollouts.readers.fields import Completion, first, remedy_for
@@ -93,10 +79,6 @@ def parse_rollouts(
     return list(reader.finish(reader.parse(records), placement))
 
 
-def _is_sequence(value: object) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-
-
 class Reader:
     """Makes rollouts from replies and from what the caller knows about their requests."""
 
@@ -104,7 +86,7 @@ class Reader:
         self.shape = None if model is None else as_shape(model)
         self.formats: set[str] = set()
         self._start = start
-        several = _is_sequence(prompts) and len(prompts) > 0 and _is_sequence(prompts[0])
+        several = is_sequence(prompts) and len(prompts) > 0 and is_sequence(prompts[0])
         self._prompt = None if several else prompts
         self._prompts: Any = prompts if several else None
 
@@ -167,11 +149,10 @@ class Reader:
     def _sample(self, reply: object, item: Completion, number: int, name: str) -> Sample:
         split = item.prompt_routes is not None
         self.formats.add(item.format + " with split fields" * split)
-        if item.aborted:
-            with naming(name):
-                prompt = self._prompt_of(item, number)
-            return Sample(prompt, len(prompt), np.empty(0), None, item.reward, name)
         with naming(name):
+            if item.aborted:
+                prompt = self._prompt_of(item, number)
+                return Sample(prompt, len(prompt), np.empty(0), None, item.reward, name)
             if item.routes is None and not split:
                 remedy = remedy_for(reply, item.routes_remedy)
                 raise MoeExtError(f"it has no routes. {remedy}")
@@ -185,8 +166,8 @@ class Reader:
                 routes = self._split_routes(item, len(prompt), len(generated), start)
             else:
                 ids = self._ids(item)
-                if item.filled or is_nemo(item.routes):
-                    ids = without_filler(ids, len(tokens))
+                if item.filled or payload.is_nemo(item.routes):
+                    ids = payload.without_filler(ids, len(tokens))
                 # A start offset of P would seem to fix this row count, and misplace every row.
                 doubled = np.array_equal(generated[: len(prompt)], prompt) and len(prompt) > 1
                 if doubled and len(ids) == len(generated) - 1 and not start:
@@ -218,34 +199,27 @@ class Reader:
         return prompt
 
     def _start_of(self, item: Completion, prompt_length: int) -> int:
-        stated = (stated_start(item.routes), item.start, self._start)
-        given = [start for start in stated if start is not None]
-        for start in given:
-            if whole_number("the start offset", start, -1) > prompt_length:
-                raise MoeExtError(
-                    f"the start offset is {start!r:.40}. Pass the request's "
-                    f"routed_experts_prompt_start, from 0 to the prompt's length, {prompt_length}."
-                )
-        starts = {prompt_length - 1 if start == -1 else int(start) for start in given}
-        if len(starts) > 1:
-            other = next(start for start in given if start != given[0])
-            raise MoeExtError(f"its start offset is {given[0]}, not {other}. Pass no other.")
-        return starts.pop() if starts else 0
+        given = (prompt_length - 1 if n == -1 else n for n in (item.start, self._start))
+        if (start := payload.start_offset(item.routes, *given)) > prompt_length:
+            raise MoeExtError(
+                f"the start offset is {start}. Pass the request's routed_experts_prompt_start, "
+                f"from 0 to the prompt's length, {prompt_length}."
+            )
+        return start
 
     def _ids(self, item: Completion) -> np.ndarray:
-        payload = item.routes
-        flat = is_raw(payload) or getattr(payload, "ndim", None) == 1
-        if not (flat and item.flat):
-            return decode(payload)
+        raw = payload.is_raw(item.routes)
+        if not (item.flat and (raw or getattr(item.routes, "ndim", None) == 1)):
+            return decode(item.routes)
         if self.shape is None:
-            if is_raw(payload):
-                from_text(payload)  # no model would help with other text
+            if raw:
+                payload.from_text(item.routes)  # no model would help with other text
             raise MoeExtError(
                 "routed_experts is not vLLM's base64 of a .npy file. If it is SGLang's, which has "
                 "no shape, pass the model: model= in Python, --model on the command line. Or "
                 f"{STATE_SHAPE}"
             )
-        return decode_raw(payload, self.shape.num_layers, self.shape.topk, item.dtype)
+        return payload.decode_raw(item.routes, self.shape.num_layers, self.shape.topk, item.dtype)
 
     def _split_routes(self, item: Completion, prompt: int, generated: int, start: int) -> Routes:
         """Join vLLM 0.21's two fields, and keep only the MoE layers, which it puts first."""

@@ -4,24 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.rollouts.readers.fields import (
-    START_FIELDS,
-    choice_logprobs,
-    get,
-    has,
-    listed,
-    raise_engine_error,
-)
+from megatron_moe_ext.rollouts.readers.fields import START_FIELDS, choice_logprobs, get, has, listed
 from megatron_moe_ext.rollouts.readers.records import END_OF_STREAM
 
-_REPLY_FIELDS = ("request_id", "prompt_token_ids", "prompt_routed_experts", "reward", *START_FIELDS)
-_CHOICE_FIELDS = (
-    "index", "delta", "finish_reason", "matched_stop", "prompt_token_ids", "routed_experts",
-    "generation_token_ids",
-)  # fmt: skip
-_EXTENSION_FIELDS = (
-    "routed_experts", "routed_experts_dtype", "input_ids", "output_ids", "engine_data",
-    "prompt_token_ids", "completion_token_ids",
+# What a later chunk replaces, at whichever level it stands. Tokens and log-probs add up instead.
+_FIELDS = (
+    "request_id", "reward", "index", "delta", "finish_reason", "matched_stop", "engine_data",
+    "routed_experts", "routed_experts_dtype", "prompt_routed_experts", "prompt_token_ids",
+    "generation_token_ids", "completion_token_ids", "input_ids", *START_FIELDS,
 )  # fmt: skip
 
 
@@ -31,7 +21,9 @@ def whole_replies(records: Iterable[tuple[str, object]]) -> Iterator[tuple[str, 
     for name, record in records:
         done = isinstance(record, str) and record == END_OF_STREAM
         with naming(name):
-            raise_engine_error(record)
+            if error := record if get(record, "object") == "error" else get(record, "error"):
+                text = get(error, "message") or error
+                raise MoeExtError(f"the engine answered with an error: {text} Fix the request.")
             continues = stream is not None and not done and stream.takes(record)
         if stream is not None and not continues:
             yield from stream.replies()
@@ -74,8 +66,8 @@ def _is_chunk(record: object) -> bool:
     return False
 
 
-def _update(target: dict[str, Any], source: object, keys: Iterable[str]) -> None:
-    for key in keys:
+def _update(target: dict[str, Any], source: object, *more: str) -> None:
+    for key in (*_FIELDS, *more):
         if has(source, key) and (get(source, key) is not None or key not in target):
             target[key] = get(source, key)
 
@@ -109,13 +101,13 @@ class _Stream:
                 self._add_choice(self._choices.setdefault(index, {}), part)
             else:
                 self._add_native(self._native.setdefault(index, {"meta_info": {}}), chunk)
-        _update(self._reply, chunk, _REPLY_FIELDS)
+        _update(self._reply, chunk)
         for name in ("sglext", "nvext"):
             if (extension := get(chunk, name)) is not None:
-                _update(self._reply.setdefault(name, {}), extension, _EXTENSION_FIELDS)
+                _update(self._reply.setdefault(name, {}), extension, "output_ids")
 
     def _add_choice(self, choice: dict[str, Any], part: object) -> None:
-        _update(choice, part, _CHOICE_FIELDS)
+        _update(choice, part)
         if get(part, "token_ids") is not None:
             choice.setdefault("token_ids", []).extend(listed(part, "token_ids"))
         if logprobs := choice_logprobs(part):
@@ -123,10 +115,8 @@ class _Stream:
 
     def _add_native(self, reply: dict[str, Any], chunk: object) -> None:
         meta = get(chunk, "meta_info")
-        _update(reply, chunk, _REPLY_FIELDS)
-        _update(
-            reply["meta_info"], meta, ["routed_experts", "routed_experts_dtype", "finish_reason"]
-        )
+        _update(reply, chunk)
+        _update(reply["meta_info"], meta)
         fields = (reply, chunk, "output_ids"), (reply["meta_info"], meta, "output_token_logprobs")
         for target, source, key in fields:
             # A chunk repeats all that came before, unless the server streams increments.
@@ -150,4 +140,4 @@ class _Stream:
 
 
 def _id(record: object) -> str:
-    return str(get(record, "id", "request_id") or get(get(record, "meta_info"), "id"))
+    return str(get(record, "id", "request_id", "meta_info.id"))

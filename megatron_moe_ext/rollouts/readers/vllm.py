@@ -4,14 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.rollouts.readers.fields import (
-    FLAG,
-    Completion,
-    choice_logprobs,
-    first,
-    get,
-    has,
-)
+from megatron_moe_ext.rollouts.readers.fields import FLAG, Completion, choice_logprobs, get, has
 
 
 def read(reply: object, part: object) -> Completion | None:
@@ -48,14 +41,14 @@ def _offline(request: object, output: object) -> Completion:
     tokens, tables = get(output, "token_ids"), get(output, "logprobs")
     try:
         pairs = zip(tokens, tables, strict=True) if tokens is not None and tables else ()
-        entries = [_entry(table, token) for token, table in pairs]
+        logprobs = [_logprob(table, token) for token, table in pairs]
     except (ValueError, LookupError, TypeError):
         raise MoeExtError("its logprobs lack a sampled token. Pass the output unchanged.") from None
     return Completion(
         "vLLM offline output",
         get(request, "prompt_token_ids"),
         tokens,
-        [first(get(entry, "logprob"), entry) for entry in entries] or None,
+        logprobs or None,
         get(output, "routed_experts"),
         "Create the engine with enable_return_routed_experts=True. Before vLLM 0.22, a request "
         "that ends on a stop string or is aborted has none.",
@@ -65,8 +58,8 @@ def _offline(request: object, output: object) -> Completion:
     )
 
 
-def _entry(table: Any, token: Any) -> Any:
+def _logprob(table: Any, token: Any) -> Any:
     """A table maps token ids, in JSON as strings, to log-probs. TensorRT-LLM may send just one."""
-    if not isinstance(table, Mapping):
-        return table
-    return table[token] if token in table else table[str(token)]
+    if isinstance(table, Mapping):
+        table = table[token] if token in table else table[str(token)]
+    return table if get(table, "logprob") is None else get(table, "logprob")
