@@ -147,7 +147,7 @@ def planted():
     return {
         "A reused cache block": changed(many, other_request),
         "A token shift": changed(rollouts, lambda ids, _: np.roll(ids, -1, 0)),
-        "A layer shift": changed(rollouts, lambda ids, _: np.roll(ids, -1, 1)),
+        "A layer shift": changed(rollouts, lambda ids, _: np.roll(ids, 1, 1)),
         "Physical ids": changed(rollouts, renamed),
         "Two experts swapped": changed(rollouts, two_moved),
         "A stale prefix cache": changed(rollouts, stale),
@@ -203,8 +203,6 @@ def test_the_step_names_each_fault(planted, parallel):
 @pytest.mark.slow
 def test_the_commands_name_each_fault(planted, tmp_path):
     # The reader itself refuses MoE layers that come first, so these are shifted the other way.
-    later = changed(planted["A layer shift"], lambda ids, _: np.roll(ids, 2, 1))
-    planted = planted | {"A layer shift": later}
 
     def job(number, fault):
         path, model = tmp_path / f"{number}.safetensors", data.MODELS[QWEN]

@@ -5,9 +5,12 @@ import os
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import layouts, oracle, ranks, training
+import megatron_moe_ext as ext
+from tests.support import layouts, models, oracle, ranks, training
 from tests.support.models import Setup
 
 SPLIT = Setup(pp=2, cp=2, ep=2, batching="packed", run=layouts.FULL)
@@ -47,6 +50,7 @@ def scalars(folder):
 def assert_metrics(logged, wanted, spares=0):
     assert logged["moe/agreement"] == pytest.approx(wanted.agreement)
     assert logged["moe/fallback_fraction"] == pytest.approx(wanted.fallback)
+    assert logged["moe/proved_fraction"] == 1
     assert (logged["moe/rank_imbalance"] < logged["moe/rank_imbalance_unbalanced"]) == bool(spares)
 
 
@@ -68,3 +72,20 @@ def assert_prompts_told_apart(logged, samples, prompts):
     share = np.sum(prompts) / sum(len(sample.ids) for sample in samples)
     whole = share + (1 - share) * logged["moe/agreement_generated"]
     assert logged["moe/agreement"] == pytest.approx(whole)
+
+
+def assert_a_wrong_token_stops(chunks, run):
+    """In a rank. One rank's model gets a token that the trainer's batch does not hold."""
+
+    def spoil(module, args, kwargs):
+        tokens = (args[0] if args else kwargs["input_ids"]).clone()
+        tokens[0, 1] = (tokens[0, 1] + 1) % models.VOCABULARY
+        return ((tokens, *args[1:]), kwargs) if args else (args, kwargs | {"input_ids": tokens})
+
+    if dist.get_rank() == 0:
+        model = next(part for part in chunks[0].modules() if hasattr(part, "decoder"))
+        model.register_forward_pre_hook(spoil, with_kwargs=True)
+    weights = [weight.clone() for weight in chunks[0].parameters()]
+    with pytest.raises(ext.FindingError, match=r"wrong_tokens.* At position 1 of "):
+        run()
+    assert all(map(torch.equal, weights, chunks[0].parameters()))

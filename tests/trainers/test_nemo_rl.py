@@ -35,6 +35,7 @@ def check_r3(setup, folder, spares=0, **changes):
         results = [policy.train(data, trainer.LOSS) for _ in range(2)]
         oracle.assert_equal(wanted, loss, [policy.model], setup)
         assert not policy.model.config.moe_enable_routing_replay
+        checks.assert_a_wrong_token_stops([policy.model], lambda: policy.train(data, trainer.LOSS))
         return {f"moe/{key}": value for key, value in results[-1]["moe_metrics"].items()}
 
     checks.assert_metrics(ranks.run(setup.world, rank, timeout=120)[0], wanted, spares)

@@ -68,6 +68,15 @@ def test_r3_equals_one_rank_in_other_layouts(setup, flags, tmp_path):
     check_r3(setup, tmp_path, flags)
 
 
+def test_a_wrong_token_stops_every_rank(tmp_path):
+    def rank():
+        checks.configure(tmp_path)
+        actor, samples = trainer.actor(checks.SPLIT, tmp_path, R3), training.samples(checks.SPLIT)
+        checks.assert_a_wrong_token_stops(actor.model, lambda: trainer.train(actor, samples))
+
+    ranks.run(checks.SPLIT.world, rank, timeout=120)
+
+
 def test_prompts_are_told_from_generated_tokens(tmp_path):
     samples, prompts = checks.right_only_in_prompts(Setup())
 

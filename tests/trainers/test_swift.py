@@ -165,6 +165,7 @@ def check_r3(setup, folder, spares=0):
         trainer = start(setup, folder, "R3", spares=spares, finetune=False)
         assert MoEAlltoAllTokenDispatcher._preprocess_patched  # ms-swift's own patch stays
         check_step(trainer, setup, wanted, steps=2)
+        checks.assert_a_wrong_token_stops(trainer.wrapped_models, trainer.run)
 
     ranks.run(setup.world, rank, timeout=120)
     checks.assert_metrics(logged(folder, 6), wanted, spares)
@@ -216,6 +217,27 @@ def test_the_diagnosis_knows_prompts_and_names(tmp_path):
         trainer.run()
         logs = trainer._last_logged_metrics
         segments.check(logs, trainer.wrapped_models, trainer.samples, "request-0")
+
+    ranks.run(1, rank, timeout=120)
+
+
+def test_an_encoding_that_is_not_the_engines_is_named(tmp_path):
+    def rank():
+        trainer = start(Setup(), tmp_path, "R3")
+        from swift.infer_engine import protocol
+        from swift.megatron.trainers import grpo_trainer
+
+        message = protocol.ChatMessage("assistant", "03 04")
+        choice = protocol.ChatCompletionResponseChoice(0, message, "stop", token_ids=[3, 4])
+        choice.routed_experts = ENGINE_IDS[0]
+        reply = protocol.ChatCompletionResponse("", [choice], None, prompt_token_ids=[0, 9, 2])
+        sample = swift_on_cpu.GRPOSample(messages=[{"role": "user", "content": ""}], request_id="a")
+        sample.apply_rollout_output(rollout_output=protocol.RolloutOutput(response=reply))
+        sample.encoded = dict(input_ids=[0, 1, 2, 3, 4], labels=[-100] * 3 + [3, 4], length=5)
+        with pytest.raises(ext.MoeExtError, match=r"a: its token 1 is 1, but .* with 9"):
+            grpo_trainer.collate_to_grpo_micro_batch(
+                [sample], trainer.template, device="cpu", router_replay_mode="R3"
+            )
 
     ranks.run(1, rank, timeout=120)
 
@@ -307,7 +329,7 @@ def test_what_it_cannot_follow_is_named_at_the_start(setup, options, message, tm
 def test_missing_routes_and_the_ray_pipeline_are_named(tmp_path):
     def rank():
         trainer = start(Setup(), tmp_path, "R3")
-        trainer.samples[1].ids = None
+        trainer.samples[0].ids = trainer.samples[1].ids = None
         with pytest.raises(ext.MoeExtError, match=r"R3 needs.*enable_return_routed_experts"):
             trainer.run()
         # As the Ray pipeline makes its trainer.

@@ -117,6 +117,7 @@ def check_r3(setup, folder, flags="", spares=0, padded=False):
             loss = trainer.score(actor.compute_log_prob, data)
             logged = trainer.update(actor, data)
         oracle.assert_equal(wanted, loss, engine.gradients, setup)
+        checks.assert_a_wrong_token_stops(engine.module, lambda: trainer.update(actor, data))
         return logged
 
     for logged in filter(None, results := ranks.run(setup.world, rank, timeout=120)):
@@ -215,6 +216,26 @@ def test_the_diagnosis_knows_prompts_and_names(padded, tmp_path):
         data = trainer.batch(samples, prompt=segments.prompt_length, padded=padded)
         trainer.score(actor.compute_log_prob, data)
         segments.check(trainer.update(actor, data), actor.actor.engine.module, samples, "prompt-0")
+
+    ranks.run(1, rank, timeout=120)
+
+
+def test_by_default_a_tools_closing_message_and_an_aborted_sample_need_no_routes(tmp_path):
+    samples = training.samples(Setup())
+    for sample, own in zip(samples, *ranks.run(1, oracle.own_routes, Setup()), strict=True):
+        sample.ids[:, 1:] = own[:-1]
+        sample.ids[len(sample.tokens) // 2 :] = 0
+    samples[0].ids[:] = 0
+
+    def rank():
+        trainer.load_integration()
+        actor, data = trainer.worker(Setup(), tmp_path, "R3", "", "actor"), trainer.batch(samples)
+        with pytest.raises(ext.FindingError, match=r"Cause: missing.*prompt-0"):
+            trainer.score(actor.compute_log_prob, data)
+        for mask, sample in zip(data["response_mask"].unbind(), samples, strict=True):
+            mask[len(sample.tokens) // 2 * sample.ids.any() :] = 0
+        trainer.score(actor.compute_log_prob, data)
+        assert trainer.update(actor, data)["moe/findings"] == 0
 
     ranks.run(1, rank, timeout=120)
 
