@@ -42,9 +42,7 @@ def sample(tokens: Any, ids: Any, last_loss: int | None = None, **facts: Any) ->
         return found
     empty = np.zeros(len(tokens), bool)
     empty[last_loss:] = (found.routes.expert_ids[last_loss:] <= 0).all(axis=(1, 2))
-    return ext.Sample(
-        tokens, routes=None if empty.all() else found.routes.with_live(empty), **facts
-    )
+    return ext.Sample(tokens, routes=found.routes.with_live(empty), **facts)
 
 
 def last_set(mask: Any) -> int:
@@ -84,16 +82,18 @@ class Session:
         self.moe: ext.MoeHandle = weakref.proxy(ext.attach(chunks, replay=mode is not None))
         self._metrics: list[dict[str, float]] = []
 
-    def replays(self, scoring: bool) -> bool:
-        return self.mode == "R3" or (self.mode == "R2" and not scoring)
-
     @contextmanager
     def step(
         self, batches: MicroBatches, scoring: bool, token_index: list[Any] | None = None
     ) -> Iterator[ext.StepReport]:
         """Around the forwards of these micro-batches. R2's `scoring` pass records their routes."""
-        replay, record = self.replays(scoring), self.mode == "R2" and scoring
-        if not replay and any(item.routes for batch in batches for item in batch):
+        record = self.mode == "R2" and scoring
+        replay = self.mode is not None and not record
+        has_routes = any(item.routes for batch in batches for item in batch)
+        if replay and not has_routes:
+            remedy = self._trainer.remedies[str(self.mode)]
+            raise ext.MoeExtError(f"{self.mode} is on, but the batch has no routes. {remedy}")
+        if has_routes and not replay:
             warnings.warn(
                 f"{self._trainer.name}'s batch has the engine's routes, but R3 is off, so they are "
                 "not replayed. Turn R3 on, or stop the engine returning routes.",
@@ -101,14 +101,8 @@ class Session:
                 stacklevel=1,  # so that it is shown once
             )
         options: dict[str, Any] = dict(replay=replay, record=record, token_index=token_index)
-        try:
-            with self.moe.step(batches, **options) if batches else self.moe.step() as report:
-                yield report
-        except ext.FindingError as error:
-            if self.mode and error.findings[0].cause == "missing" and not error.findings[0].samples:
-                remedy = self._trainer.remedies[self.mode]
-                error.args = (f"{self.mode} is on, but the batch has no routes. {remedy}",)
-            raise
+        with self.moe.step(batches, **options) if batches else self.moe.step() as report:
+            yield report
 
     def run(
         self,

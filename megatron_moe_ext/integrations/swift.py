@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -147,9 +146,9 @@ def _run(stock: Call, self: Any) -> Any:
     def run(schedule: Call, **arguments: Any) -> Any:
         batches = []
         if _is_grpo(self.args):
-            batches = list(
-                itertools.islice(arguments["data_iterator"], arguments["num_microbatches"])
-            )
+            batches = [
+                next(arguments["data_iterator"]) for _ in range(arguments["num_microbatches"])
+            ]
             arguments["data_iterator"] = iter(batches)
         return session.run(schedule, list(map(_described, batches)), **arguments)
 

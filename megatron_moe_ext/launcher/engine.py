@@ -217,9 +217,12 @@ class Engine(ABC):
 
     def _rollouts(self, reply: Any) -> list[Rollout]:
         try:
-            return parse_rollouts(reply, model=self._policy.shape)
+            found = parse_rollouts(reply, model=self._policy.shape)
         except MoeExtError as error:
             raise self._other_model(str(error)) from None
+        if not all(isinstance(item, Rollout) for item in found):
+            raise self._error("aborted a request. Look in its log, and run again to resume")
+        return found
 
     def _other_model(self, evidence: str) -> MoeExtError:
         return self._error(

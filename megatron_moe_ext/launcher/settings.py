@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import urllib.parse
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,7 +16,7 @@ from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.diagnosis.verdict import MAX_K3
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, local_path, require_writable
 from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.task import Reward, import_reward, read_prompts
@@ -140,7 +141,11 @@ class Job(Setup):
     def load_rollouts(self) -> list[Rollout]:
         checkpoint = Checkpoint(self.model)
         shape = checkpoint.shape
-        rollouts = [item for path in self.rollouts for item in read_rollouts(path, model=shape)]
+        found = [item for path in self.rollouts for item in read_rollouts(path, model=shape)]
+        rollouts = [item for item in found if isinstance(item, Rollout)]
+        if aborted := len(found) - len(rollouts):  # they have no generated token to learn from
+            note = f"Leaving out {aborted} of {len(found)} requests, which the engine aborted."
+            warnings.warn(note, MoeExtWarning, stacklevel=1)
         if all(len(rollout.token_ids) == rollout.prompt_length for rollout in rollouts):
             raise MoeExtError("The rollouts hold no generated token. Pass some that do.")
         check_rollouts(rollouts, checkpoint)

@@ -18,7 +18,9 @@ def samples():
     for sample, own in zip(found, oracle.own_routes(Setup()), strict=True):
         sample.ids[:, 1:] = own[:-1]
         generated = sample.ids[prompt_length(sample) :, 1:]
-        generated[:] = (generated + 4) % 8
+        # One expert stays, so that it looks like other weights, and the step goes on.
+        for pair in (pair for row in generated for pair in row):
+            pair[0] = min({0, 1, 2} - set(pair))
     return found
 
 

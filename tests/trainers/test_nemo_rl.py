@@ -69,6 +69,7 @@ def prompts_are_told_apart(hook):
     samples, prompts = checks.right_only_in_prompts(Setup())
 
     def rank():
+        ext.apply_patches(training.UNCHECKED)
         data = trainer.batch(samples, prompts=prompts)
         return trainer.policy(Setup(), hook=hook).train(data, trainer.LOSS)["moe_metrics"]
 

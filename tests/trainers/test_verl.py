@@ -230,7 +230,7 @@ def test_by_default_a_tools_closing_message_and_an_aborted_sample_need_no_routes
     def rank():
         trainer.load_integration()
         actor, data = trainer.worker(Setup(), tmp_path, "R3", "", "actor"), trainer.batch(samples)
-        with pytest.raises(ext.FindingError, match=r"Cause: missing.*prompt-0"):
+        with pytest.raises(ext.FindingError, match=r"Cause: missing. Seen in prompt-"):
             trainer.score(actor.compute_log_prob, data)
         for mask, sample in zip(data["response_mask"].unbind(), samples, strict=True):
             mask[len(sample.tokens) // 2 * sample.ids.any() :] = 0
