@@ -11,6 +11,7 @@ from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.diagnosis.finding import Cause
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import local_path
+from megatron_moe_ext.placement.cluster import check_groups
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, LocalPath, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
 
@@ -21,11 +22,14 @@ class PlacementConfig:
 
     num_ranks: Annotated[Size, Field(le=MAX_RANKS)]
     num_slots: Annotated[Size, Field(le=MAX_SLOTS)]
-    num_nodes: Size = 1
+    num_nodes: Size | None = None
     num_groups: Size = 1
     interval: Size = 10
     path: LocalPath | None = None
     format: Literal["sglang", "trtllm", "ascend", "fastdeploy"] = "sglang"
+
+    def __post_init__(self) -> None:
+        check_groups(self.num_groups, self.num_nodes)
 
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)

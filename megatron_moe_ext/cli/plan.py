@@ -9,7 +9,6 @@ from pathlib import Path
 
 import click
 import numpy as np
-from click.core import ParameterSource
 
 from megatron_moe_ext.checks import MAX_LAYERS, MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.cli.output import (
@@ -49,7 +48,7 @@ _COUNT = click.IntRange(min=1)
     type=click.IntRange(1, MAX_SLOTS),
     help="Slots on all ranks together. Default: the fewest.",
 )
-@click.option("--nodes", type=_COUNT, default=1, help="Nodes that the ranks are spread over.")
+@click.option("--nodes", type=_COUNT, help="Nodes that the ranks are spread over.")
 @click.option("--groups", type=_COUNT, default=1, help="Expert groups; each stays on one node.")
 @click.option("--previous", type=PATH, help="A placement in any format. Few of its slots move.")
 @steps_option
@@ -81,7 +80,7 @@ def command(
     source: Path,
     ranks: int,
     slots: int | None,
-    nodes: int,
+    nodes: int | None,
     groups: int,
     previous: Path | None,
     steps: str | None,
@@ -99,13 +98,6 @@ def command(
     """
     protect_input(source, output)
     engine = writer_for(output, format)
-    source_of = click.get_current_context().get_parameter_source
-    for name, count, other in ("groups", groups, "nodes"), ("nodes", nodes, "groups"):
-        if count > 1 and source_of(other) is ParameterSource.DEFAULT:
-            raise MoeExtError(
-                f"--{name} does nothing without --{other}. Give both to keep each group of "
-                "experts on one node, or neither."
-            )
     statistics = read_source(source, steps, model_layers)
     if not allow_partial and (doubt := partial_source(statistics)):
         raise MoeExtError(f"{source}: {doubt} If they really are idle, give --allow-partial.")

@@ -8,16 +8,14 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.diagnosis.finding import Finding
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtWarning
 from megatron_moe_ext.files import require_writable
 from megatron_moe_ext.mcore.model import Topology
 from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.mcore.step import Step
-from megatron_moe_ext.placement.deferred import DeferredManager, Plans
+from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
 from megatron_moe_ext.stats.log import LogWriter
 
@@ -36,16 +34,14 @@ class Outputs:
         self._findings: list[Finding[str]] = []
         self._run_log: LogWriter | None = None
         self._writer: StatisticsWriter | None = None
-        self._folder: Path | None = None
         self._last_written = -1
         self._numbers_repeat = False
-        self.manager: DeferredManager | None = None
+        self.manager: PlacementManager | None = None
 
     def start(self) -> None:
         """Claim the paths to write, and fail now if they cannot be written."""
-        self._folder = self._claim(self._config.statistics_path, "{0.name}/model{1}")
-        if self._folder is not None:
-            require_writable(self._folder)
+        if (folder := self._claim(self._config.statistics_path, "{0.name}/model{1}")) is not None:
+            self._writer = StatisticsWriter(folder, **self._sizes())
         if (folder := self._claim(self._config.run_log_path, "{0.name}/model{1}")) is not None:
             require_writable(folder)
             self._run_log = LogWriter(folder, **self._sizes())
@@ -86,13 +82,13 @@ class Outputs:
             return
         if self._topology.is_first_rank:
             _log.info("step %d: %s", self.step_number, metrics)
-            if self.writes_statistics:
+        if self.writes_statistics:
+            with self._topology.failing_together():
                 self._write(totals)
-            else:
-                self._close_writer()
+        else:
+            self._close_writer()
         if self.manager is not None:
-            counts = report.expert_counts.numpy()
-            self.manager.feed(counts, self._topology.is_first_rank, self._broadcast)
+            self.manager.feed(report.expert_counts.numpy())
         self.step_number += 1
 
     def close(self) -> None:
@@ -132,11 +128,7 @@ class Outputs:
             )
 
     def _write(self, totals: Totals) -> None:
-        assert self._folder is not None
-        try:
-            self._writer = self._writer or StatisticsWriter(self._folder, **self._sizes())
-        except MoeExtError as error:  # the folder was writable at start-up
-            warnings.warn(f"Statistics are not being saved. {error}", MoeExtWarning, stacklevel=2)
+        if self._writer is None:
             return
         self._writer.write(self.step_number, totals.counts)
         # A write after closing copies the files, so wait if this number may come again.
@@ -145,22 +137,15 @@ class Outputs:
         if self._window and self.step_number == self._window[-1] and not self._numbers_repeat:
             self._writer.close()
 
-    def _new_manager(self) -> DeferredManager | None:
+    def _new_manager(self) -> PlacementManager | None:
         if self._config.placement is None:
             return None
         shape, settings = self._topology.engine_shape, dataclasses.asdict(self._config.placement)
         path = self._claim(settings.pop("path"), "model{1}.{0.name}")
-        return DeferredManager(
+        return PlacementManager(
             layers=shape.moe_layers,
             num_model_layers=shape.num_layers,
             num_experts=shape.num_experts,
             path=path,
             **settings,
         )
-
-    def _broadcast(self, plans: Plans | None) -> Plans | None:
-        """The first rank's `plans`. Collective."""
-        box = [plans]
-        for group in self._topology.all_ranks:
-            dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group=group)
-        return box[0]

@@ -11,6 +11,14 @@ from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.placement.table import SlotTable
 
 
+def check_groups(groups: int, nodes: int | None) -> None:
+    if groups > 1 and nodes is None:
+        raise MoeExtError(
+            "num_groups does nothing without num_nodes. Give both to keep each group of experts "
+            "on one node."
+        )
+
+
 @dataclass(frozen=True)
 class Cluster:
     experts: int
@@ -20,11 +28,14 @@ class Cluster:
     groups: int
 
     @classmethod
-    def checked(cls, experts: int, ranks: int, slots: int, nodes: int, groups: int) -> "Cluster":
+    def checked(
+        cls, experts: int, ranks: int, slots: int, nodes: int | None, groups: int
+    ) -> "Cluster":
         experts = whole_number("num_experts", experts, most=MAX_SLOTS)
         ranks = whole_number("num_ranks", ranks, most=MAX_RANKS)
         slots = whole_number("num_slots", slots, most=MAX_SLOTS)
-        nodes, groups = whole_number("num_nodes", nodes), whole_number("num_groups", groups)
+        check_groups(groups := whole_number("num_groups", groups), nodes)
+        nodes = 1 if nodes is None else whole_number("num_nodes", nodes)
         if ranks % nodes:
             raise MoeExtError(
                 f"{ranks} ranks do not divide over {nodes} nodes. Give a divisor as num_nodes, "

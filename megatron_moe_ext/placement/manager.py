@@ -3,13 +3,15 @@
 Shapes: L = MoE layers, E = experts.
 """
 
+import threading
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import MAX_LAYERS, counts_array, layer_numbers, whole_number
-from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, local_path, require_writable
 from megatron_moe_ext.loads import model_load
 from megatron_moe_ext.placement.cluster import Cluster
@@ -33,7 +35,7 @@ class PlacementManager:
         num_experts: int,
         num_ranks: int,
         num_slots: int,
-        num_nodes: int = 1,
+        num_nodes: int | None = None,
         num_groups: int = 1,
         num_mtp_layers: int = 0,
         interval: int = 1,
@@ -55,10 +57,13 @@ class PlacementManager:
         even = self._plan(np.ones_like(self._counts), None)
         self._placement = even.with_layers(self._layers, num_model_layers)
         self._tables: fastdeploy.Tables | None = None  # Large, so made only on request.
+        self._due: np.ndarray | None = None  # The counts of a plan that `feed` has yet to finish.
+        self._thread: threading.Thread | None = None
 
     @property
     def placement(self) -> Placement:
         """Never newer than the file: a weight update must go through the engine's placement."""
+        self._settle()
         self._write()
         return self._placement
 
@@ -66,8 +71,26 @@ class PlacementManager:
         """Add one step's `counts` `[L, E]`. Returns whether this step brought a new plan."""
         if not self._add(counts):
             return False
+        self._settle()
         self.adopt(self._plan(self._counts, self._placement))
         return True
+
+    def feed(self, counts: ArrayLike) -> None:
+        """`update` for the training step: a thread plans, and whoever needs the plan waits."""
+        if not self._add(counts):
+            return
+        self._settle()
+        self._due = self.counts(reset=True)
+        # Python joins it at exit. If it raises, Python prints why, and `_settle` tries again.
+        self._thread = threading.Thread(target=self._finish, name="placement", daemon=False)
+        self._thread.start()
+        if self._tables is not None:  # Views of them are read without a call that could wait.
+            self._settle()
+
+    def wait(self) -> None:
+        """Return once nothing is being planned or written."""
+        if self._thread is not None:
+            self._thread.join()
 
     def adopt(self, placement: Placement, *, reset_counts: bool = True) -> None:
         """Make `placement` the current one, and write it. Later plans start from it."""
@@ -77,6 +100,7 @@ class PlacementManager:
                 f"The placement is for layers {placement.layers}, not {self._layers}. Give one "
                 "for this model."
             )
+        self._settle()
         self._replace(placement, self.counts(reset=reset_counts))
         self._write()
 
@@ -104,6 +128,23 @@ class PlacementManager:
         )
         self._steps += 1
         return self._steps % self._interval == 0
+
+    def _settle(self) -> None:
+        self.wait()
+        try:
+            self._finish()
+        finally:
+            self._due = None
+
+    def _finish(self) -> None:
+        if self._due is None:
+            return
+        self._replace(self._plan(self._due, self._placement), self._due)
+        self._due = None
+        try:
+            self._write()
+        except MoeExtError as error:  # Training goes on. Whoever reads `placement` gets the error.
+            warnings.warn(f"{error} The file keeps its old plan.", MoeExtWarning, stacklevel=1)
 
     def _plan(self, load: np.ndarray, previous: Placement | None) -> Placement:
         return plan_placement(

@@ -15,17 +15,16 @@ from numpy.typing import ArrayLike
 from megatron_moe_ext.checks import MAX_LAYERS, brief, load_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.loads import partial_load
-from megatron_moe_ext.placement.bins import fill
+from megatron_moe_ext.placement.bins import TOTAL, fill
 from megatron_moe_ext.placement.cluster import Cluster
-from megatron_moe_ext.placement.moves import keep_slots, match, refill, reorder_bins
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.placement.rows import count_copies, pick, rank_loads
+from megatron_moe_ext.placement.rows import among, count_copies, pick, rank_loads, repeated
 from megatron_moe_ext.placement.shared import join_shared, split_shared
-from megatron_moe_ext.placement.swaps import TOTAL
 
+_GOOD_ENOUGH = 1.0008  # Far below the noise in any measured load.
 # A warm start may leave the busiest rank this far above a new plan's. Less costs many more moves.
 _SLACK = 0.009
-# A warm start's tries, as (the margin of `refill`, the share of the slack that nodes leave to their
+# A warm start's tries, as (the margin of `fill`, the share of the slack that nodes leave to their
 # ranks). The first changes as little as it can, and nearly always succeeds.
 _TRIES = (0.08, 0.0), (0.0, 0.5)
 
@@ -35,7 +34,7 @@ def plan_placement(
     *,
     num_ranks: int,
     num_slots: int,
-    num_nodes: int = 1,
+    num_nodes: int | None = None,
     num_groups: int = 1,
     previous: Placement | None = None,
     num_mtp_layers: int = 0,
@@ -132,9 +131,16 @@ def _as_integers(load: np.ndarray) -> np.ndarray:
 
 
 def _plan(load: np.ndarray, cluster: Cluster) -> np.ndarray:
-    homes = fill(cluster.group_load(load), cluster.nodes, cluster.groups // cluster.nodes)
-    nodes = _Nodes(load, homes, cluster)
-    return nodes.table(fill(nodes.load, *cluster.node_shape, together=cluster.nodes))
+    def empty(*shape: int) -> np.ndarray:
+        return np.full(shape, -1)
+
+    even = np.full(len(load), TOTAL / cluster.nodes * _GOOD_ENOUGH)
+    homes = empty(len(load), cluster.nodes, cluster.groups // cluster.nodes)
+    nodes = _Nodes(load, fill(cluster.group_load(load), homes, even), cluster)
+    # Only a layer's busiest rank counts, so its lighter nodes stop early.
+    busiest = nodes.load.sum(1).reshape(len(load), -1).max(1).repeat(cluster.nodes)
+    target = busiest / cluster.node_shape[0] * _GOOD_ENOUGH
+    return nodes.table(fill(nodes.load, empty(len(busiest), *cluster.node_shape), target))
 
 
 def _replan(
@@ -152,9 +158,11 @@ def _replan(
     else:
         for shape in (len(rest), cluster.nodes, -1), (-1, *cluster.node_shape):
             new, like = best[rest].reshape(shape), old[rest].reshape(shape)
-            best[rest] = reorder_bins(new, like, cluster.experts).reshape(len(rest), -1)
-    by_rank = len(old), cluster.ranks, -1
-    return keep_slots(best.reshape(by_rank), old.reshape(by_rank)).reshape(old.shape)
+            best[rest] = _reordered(new, like, cluster.experts).reshape(len(rest), -1)
+    # An expert that stays on a rank stays in its slot.
+    new, kept = (table.reshape(len(old), cluster.ranks, -1) for table in (best, old.copy()))
+    kept[~among(kept, new) | repeated(kept)] = new[~among(new, kept)]
+    return kept.reshape(old.shape)
 
 
 def _repair(
@@ -171,11 +179,11 @@ def _repair(
     over = pick(groups, homes).sum(2).max(1) > limit * ranks / (1 + _SLACK * reserve)
     if over.any():
         # Where groups have to move anyway, the nodes take only half of the slack.
-        homes[over] = refill(groups[over], homes[over], limit[over] * ranks / (1 + _SLACK / 2), 0)
+        homes[over] = fill(groups[over], homes[over], limit[over] * ranks / (1 + _SLACK / 2))
     nodes = _Nodes(load, homes, cluster)
     # Filling bins rounds each slot's load down.
     target = np.repeat(limit - size, cluster.nodes)
-    return nodes.table(refill(nodes.load, nodes.bins(old), target, margin))
+    return nodes.table(fill(nodes.load, nodes.bins(old), target, margin))
 
 
 def _homes_of(table: np.ndarray, cluster: Cluster) -> np.ndarray:
@@ -183,4 +191,25 @@ def _homes_of(table: np.ndarray, cluster: Cluster) -> np.ndarray:
     groups = table.reshape(len(table) * cluster.nodes, -1) // (cluster.experts // cluster.groups)
     slots = count_copies(groups, cluster.groups).reshape(len(table), cluster.nodes, -1)
     places = slots.repeat(cluster.groups // cluster.nodes, axis=1)
-    return match(places).reshape(len(table), cluster.nodes, -1)
+    return _match(places).reshape(len(table), cluster.nodes, -1)
+
+
+def _reordered(new: np.ndarray, old: np.ndarray, num_experts: int) -> np.ndarray:
+    """Each bin of `new` `[L, bins, slots]` in the place of the most similar bin of `old`."""
+    rows = np.arange(len(new))[:, None]
+    holds = np.zeros((*old.shape[:2], num_experts), bool)
+    np.put_along_axis(holds, old, True, axis=2)
+    held = holds[rows[..., None], :, new]  # [L, new bins, slots, old bins]
+    return new[rows, _match(held.sum(2).transpose(0, 2, 1))]
+
+
+def _match(overlap: np.ndarray) -> np.ndarray:
+    """Give each row of the squares `[L, B, B]` its own column, greedily by overlap: `[L, B]`."""
+    layers = np.arange(len(overlap))
+    columns = np.empty(overlap.shape[:2], np.int64)
+    taken = np.zeros(overlap.shape[:2], bool)
+    for row in np.argsort(-overlap.max(2), axis=1, kind="stable").T:
+        column = np.where(taken, -1, overlap[layers, row]).argmax(1)
+        columns[layers, row] = column
+        taken[layers, column] = True
+    return columns

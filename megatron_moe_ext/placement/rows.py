@@ -1,6 +1,6 @@
-"""Counting, gathering and sorting in every row of a table at once.
+"""Counting, gathering and comparing in every row of a table at once.
 
-Shapes: N = rows, L = layers, E = experts, S = slots.
+Shapes: N = rows, L = layers, E = experts, S = slots, K = slots per rank or node.
 """
 
 import numpy as np
@@ -24,6 +24,11 @@ def pick(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     return values.take(places + first.reshape(-1, *[1] * (places.ndim - 1)))
 
 
-def rising(values: np.ndarray) -> np.ndarray:
-    """The stable `argsort` of each row of integers below 2**46, by numpy's much faster `sort`."""
-    return np.sort((values.astype(np.int64) << 16) + np.arange(values.shape[1])) & 0xFFFF
+def among(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Which slots of the bins `a` `[..., K]` hold an expert that the same bin of `b` holds."""
+    return np.asarray(np.any(a[..., None] == b[..., None, :], -1))
+
+
+def repeated(bins: np.ndarray) -> np.ndarray:
+    """The slots `[..., K]` whose expert is also in an earlier slot of the bin."""
+    return np.asarray(np.tril(bins[..., None] == bins[..., None, :], -1).any(-1))

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import MAX_LAYERS, MAX_SLOTS, id_array, layer_numbers, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
-from megatron_moe_ext.placement.rows import count_copies
+from megatron_moe_ext.placement.rows import count_copies, repeated
 
 
 class SlotTable:
@@ -144,11 +144,10 @@ def distinct_by_rank(placement: SlotTable) -> np.ndarray:
     """`all_rows` as `[rows, ranks, S / ranks]`, for vllm-ascend. Other engines allow repeats."""
     table = all_rows(placement)
     by_rank = table.reshape(len(table), placement.num_ranks, -1)
-    ordered = np.sort(by_rank)
-    if (repeats := np.argwhere(np.diff(ordered) == 0)).size:
+    if (repeats := np.argwhere(repeated(by_rank))).size:
         row, rank, place = repeats[0]
         raise MoeExtError(
-            f"{_row_name(placement, row)} has expert {ordered[row, rank, place]} twice on rank "
+            f"{_row_name(placement, row)} has expert {by_rank[row, rank, place]} twice on rank "
             f"{rank}, which makes vllm-ascend send tokens to wrong slots. Give each rank distinct "
             "experts, as a plan without a previous placement does."
         )

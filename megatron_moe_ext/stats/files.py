@@ -88,13 +88,13 @@ class StatisticsWriter:
         counts = counts_array(
             counts, ranks=self._ep_size, layers=len(self._layers), experts=self._num_experts
         )
+        if self._taken_over():
+            raise MoeExtError(
+                f"Another job has started writing to the statistics folder {self._folder}, and "
+                "has moved this job's files to a subfolder. Give each job its own statistics_path."
+            )
+        self._backlog.append((step, counts))
         try:
-            if self._taken_over():
-                self._warn(
-                    "now belongs to another run, so this one writes no more. Give each its own."
-                )
-                return
-            self._backlog.append((step, counts))
             self._flush()
         except (OSError, MoeExtError) as error:
             if len(self._backlog) * counts.nbytes > BACKLOG_BYTES:
@@ -171,9 +171,8 @@ class StatisticsWriter:
 
     def _total_before(self, step: int) -> np.ndarray:
         """The counts `[L, E]` of the launches that this one resumes."""
-        with suppress(
-            MoeExtError
-        ):  # They have no such step, or the readers will say what is wrong.
+        # They may have no such step. If it is anything else, the readers will say what.
+        with suppress(MoeExtError):
             if step and launch_folders(self._folder):
                 found = read_rank_files(self._folder, range(step))
                 model = found.layers, found.num_model_layers, found.counts.shape[2]
@@ -189,7 +188,9 @@ class StatisticsWriter:
             return self._run.encode() not in (self._folder / META).read_bytes()
         except FileNotFoundError:
             self._has_meta, self._steps_size, self._unpublished = False, 0, []
-            return False
+        except OSError:  # The write will fail too, and say so.
+            pass
+        return False
 
     def _names(self) -> list[str]:
         return [f"{self._iteration}_{layer}" for layer in self._layers]

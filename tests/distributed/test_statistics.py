@@ -3,10 +3,8 @@
 import json
 import os
 import re
-import threading
 from collections import Counter
 from contextlib import nullcontext
-from unittest.mock import patch
 
 from tests.support import layouts, models, oracle, ranks, training
 
@@ -17,6 +15,7 @@ import torch
 from safetensors.numpy import load_file
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.stats.files import StatisticsWriter
 from megatron_moe_ext.stats.health import replay_health
 from tests.support.models import Setup
 
@@ -78,30 +77,22 @@ def test_a_config_alone_balances_and_keeps_a_placement(tmp_path):
         assert table[layer].count(hottest) > 1
 
 
-def test_one_rank_plans_and_every_rank_can_read_the_plan(tmp_path):
+def test_every_rank_has_the_plan_that_the_first_one_writes(tmp_path):
     sizes, path = dict(num_ranks=4, num_slots=12, interval=1), tmp_path / "placement.json"
 
     def rank():
         setup = Setup(pp=2, ep=2)
         ext.apply_patches({"placement": sizes | {"path": path}})
         model = models.with_ddp(models.build(setup), setup)
-        moe, counts, threads = ext.attach(model), [], []
+        moe, counts = ext.attach(model), []
+        for step in range(3):
+            batches = training.micro_batches(training.samples(setup, seed=step), setup)
+            training.forward_backward(model, batches)
+            counts.append(moe.last_report.expert_counts)
+        moe.detach()
+        return moe.placement_manager.placement, counts
 
-        def plan(*args, **kwargs):
-            threads.append(threading.current_thread().name)
-            return ext.plan_placement(*args, **kwargs)
-
-        with patch("megatron_moe_ext.placement.manager.plan_placement", plan):
-            for step in range(3):
-                batches = training.micro_batches(training.samples(setup, seed=step), setup)
-                training.forward_backward(model, batches)
-                counts.append(moe.last_report.expert_counts)
-            moe.detach()
-            return list(threads), moe.placement_manager.placement, threads, counts
-
-    unread, placements, read, counts = zip(*ranks.run(4, rank), strict=True)
-    assert unread == (["placement"] * 3, [], [], [])
-    assert read == (["placement"] * 3, *[["MainThread"]] * 3)
+    placements, counts = zip(*ranks.run(4, rank), strict=True)
     plain = ext.PlacementManager(layers=[1, 2, 3], num_model_layers=4, num_experts=8, **sizes)
     for step in counts[0]:
         plain.update(step)
@@ -176,6 +167,23 @@ def test_an_unwritable_folder_stops_every_rank_at_attach(tmp_path, key):
         ext.apply_patches({key: tmp_path / "file" / "below"})
         with pytest.raises(ext.MoeExtError, match="Cannot write to the folder"):
             ext.attach(models.build(Setup(pp=2)))
+
+    ranks.run(2, rank)
+
+
+def test_a_folder_that_another_job_has_taken_stops_every_rank(tmp_path):
+    def rank():
+        setup = Setup(pp=2)
+        ext.apply_patches({"statistics_path": tmp_path})
+        model = models.with_ddp(models.build(setup), setup)
+        ext.attach(model)
+        batches = training.micro_batches(training.samples(setup), setup)
+        training.forward_backward(model, batches)
+        if torch.distributed.get_rank() == 0:
+            sizes = dict(layers=[0], num_model_layers=1, num_experts=2, topk=1, ep_size=1)
+            StatisticsWriter(tmp_path, **sizes).write(0, [[[1, 2]]])
+        with pytest.raises(ext.MoeExtError, match="Another job"):
+            training.forward_backward(model, batches)
 
     ranks.run(2, rank)
 

@@ -85,7 +85,6 @@ PLAN = "plan load.json --ranks 2"
         (f"{PLAN} --previous old.json --slots 10", "old.json has 8 slots", ["--slots 8"]),
         (f"{PLAN} --previous old.json --ranks 3", "old.json: .* was made for", ["--ranks 4"]),
         (f"{PLAN} --groups 2", "--groups does nothing without --nodes", ["--nodes 2"]),
-        (f"{PLAN} --nodes 2", "--nodes does nothing without --groups", ["--groups 2"]),
         ("stats load.json --ranks 3", "--ranks: .* Give a divisor", ["--ranks 4"]),
         ("stats load.json --ranks 2 --topk 2", "--topk .* Give --expert-mb", ["--expert-mb 9"]),
         ("stats load.json --expert-mb 9", "load.json .* Give --ranks", ["--ranks 2"]),

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from megatron_moe_ext.config import resolve_config
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.placement.placement import Placement
@@ -86,6 +87,11 @@ def test_bad_settings_fail_at_start(tmp_path, monkeypatch, change, message):
     (tmp_path / "file").touch()
     with pytest.raises(MoeExtError, match=message):
         PlacementManager(**{**SIZES, **change})
+
+
+def test_a_config_with_groups_needs_nodes():
+    with pytest.raises(MoeExtError, match="placement: num_groups does nothing without num_nodes"):
+        resolve_config({"placement": {"num_ranks": 4, "num_slots": 8, "num_groups": 2}})
 
 
 def test_counts_are_not_broadcast():

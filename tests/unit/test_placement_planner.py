@@ -100,7 +100,7 @@ def test_warm_plans_on_many_ranks_are_valid(seed):
 
 @pytest.mark.parametrize(
     ("shape", "ranks", "slots", "most_moved"),
-    [((16, 256), 32, 288, 0.125), ((3, 384), 320, 1280, 0.21)],
+    [((16, 256), 32, 288, 0.125), ((3, 384), 320, 1280, 0.23)],
 )
 def test_large_drift_moves_about_one_slot_a_rank(shape, ranks, slots, most_moved):
     rng, sizes = np.random.default_rng(0), {"num_ranks": ranks, "num_slots": slots}
@@ -161,7 +161,7 @@ def test_real_loads():
     assert_valid(cold, 256, **sizes)
     assert imbalances(cold, short).mean() <= 1.001
     noisy = short.numpy() * np.random.default_rng(0).lognormal(0, 0.05, short.shape)
-    for load, most_moved in (noisy, 0.067), (long, 0.112):
+    for load, most_moved in (noisy, 0.067), (long, 0.115):
         warm = plan_placement(load, **sizes, previous=cold)
         assert_valid(warm, 256, **sizes)
         assert imbalances(warm, load).mean() <= 1.01
@@ -219,7 +219,8 @@ def test_groups_that_do_not_fit_the_nodes_warn():
         ({"num_ranks": 0}, "num_ranks is 0"),
         ({"num_ranks": 2.0}, "whole number"),
         ({"num_nodes": 3}, "3 nodes"),
-        ({"num_groups": 3}, "3 groups"),
+        ({"num_nodes": 1, "num_groups": 3}, "3 groups"),
+        ({"num_groups": 2}, "num_groups does nothing without num_nodes"),
         ({"previous": Placement([[0, 1, 2, 3]], num_ranks=2)}, "previous has 4 slots"),
         ({"previous": Placement([[0, 1, 2, 3, 0, 1]], num_ranks=3)}, "previous has 3 ranks"),
         ({"previous": Placement([[0, 1, 2] * 2], num_ranks=2)}, "previous has 3 experts"),

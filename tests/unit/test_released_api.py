@@ -21,7 +21,7 @@ from tests.support import commands, data, ranks  # noqa: F401  (ranks lets Megat
 
 STATISTICS, ROLLOUTS = data.DATA / "statistics_v1", data.rollouts_file("glm4moe", "bf16")
 READER = "*, model=None, prompt_token_ids=None, start=None, placement=None"
-CLUSTER = "num_ranks, num_slots, num_nodes=1, num_groups=1"
+CLUSTER = "num_ranks, num_slots, num_nodes=None, num_groups=1"
 MODEL = "num_experts=None, layers=None, num_model_layers=None"
 
 SIGNATURES = {
@@ -128,7 +128,7 @@ COMMANDS = {
     "check A": "--model= --request= --start= --json",
     "check A B": "",
     "stats PATH": "--ranks= --steps= --report= --logical-count= --model-layers= --json",
-    "plan PATH --ranks 2": """--ranks= --slots= --nodes=1 --groups=1 --previous= --steps= --layers=
+    "plan PATH --ranks 2": """--ranks= --slots= --nodes= --groups=1 --previous= --steps= --layers=
         --model-layers= --output= -o= --format=sglang --format:trtllm --format:ascend
         --format:fastdeploy --json""",
     "compare A B": "--tolerance= --json",

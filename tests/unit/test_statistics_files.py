@@ -214,7 +214,7 @@ def test_a_resumed_run_is_read_whole(tmp_path):
 
 def test_two_writers_at_once_do_not_mix(tmp_path):
     first, second = write(tmp_path, [0, 1]), write(tmp_path, [5, 6])
-    with pytest.warns(MoeExtWarning, match="another run"):
+    with pytest.raises(MoeExtError, match="Another job"):
         write(tmp_path, [2], first)
     first.close()
     write(tmp_path, [7], second)
