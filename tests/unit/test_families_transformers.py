@@ -173,15 +173,17 @@ def test_a_family_is_read_as_transformers_builds_it(name):
 
 @pytest.mark.parametrize("name", sorted(WRAPPERS))
 def test_a_multimodal_config_is_read_as_its_language_model(name):
-    def shape(config):
-        with contextlib.suppress(MoeExtError):
-            return ModelShape.from_hf(saved(config))
-
     with excused(name):
         config = WRAPPERS[name]()
-        wanted = shape(config.get_text_config())
-        found = ModelShape.from_hf(saved(config)) if wanted else shape(config)
-    assert found == wanted
+        text = config.get_text_config()
+        if text.model_type in NEEDS:  # its defaults build no MoE model
+            text = type(text)(**{"num_hidden_layers": LAYERS} | NEEDS[text.model_type])
+            config.text_config = text
+        if text.model_type in MOE.keys() - NOT_READ.keys():
+            assert ModelShape.from_hf(saved(config)) == built_shape(text)
+        else:
+            with pytest.raises(MoeExtError):
+                ModelShape.from_hf(saved(config))
 
 
 @pytest.mark.parametrize("name", sorted(MOE.keys() & NOT_READ.keys()))
