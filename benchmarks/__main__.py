@@ -17,8 +17,8 @@ SECTIONS = {
     "long-rollout": "mismatch:long_rollout",
     "replay": "steps:replay",
     "preparation": "preparation:run",
-    "borrowing": "borrowing:run",
-    "loans": "loans:run",
+    "imbalance": "imbalance:run",
+    "clusters": "clusters:run",
     "planning": "planning:run",
     "balancing": "steps:balancing",
     "large-experts": "steps:large_experts",
@@ -47,7 +47,7 @@ def main(section: str | None, loads: Path | None) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # for peers too; a forked rank does not survive more
     warnings.simplefilter("ignore")  # Megatron's advice on settings
     arguments = {"preparation": [PEERS], "placement": [loads, PEERS]}
-    arguments |= dict.fromkeys(["borrowing", "loans", "planning"], (loads,))
+    arguments |= dict.fromkeys(["imbalance", "clusters", "planning"], (loads,))
     run = pkgutil.resolve_name(f"benchmarks.{SECTIONS[section]}")
     for name, figure in run(*arguments.get(section, [])):
         print(f"{name:56}{figure}")

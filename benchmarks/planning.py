@@ -11,12 +11,15 @@ from tests.support import ranks  # noqa: F401  Before Megatron.
 
 # isort: split
 import numpy as np
-import torch
 
-from benchmarks.loans import FAR, NEAR, RANKS_PER_NODE, SPREAD, TOPK, costs_of
+from benchmarks.clusters import FAR, NEAR, RANKS_PER_NODE, SPREAD, TOPK, costs_of
 from megatron_moe_ext import Config, read_statistics
-from megatron_moe_ext.mcore.replicas.forecast import count_routes
-from megatron_moe_ext.mcore.replicas.planner import TRAINABLE_SHIFT, Planner, Question
+from megatron_moe_ext.mcore.replicas.plan import (
+    TRAINABLE_SHIFT,
+    LayerState,
+    count_routes,
+    plan_layers,
+)
 
 TOKENS, FLAG = 4096, 1 << TRAINABLE_SHIFT
 
@@ -35,13 +38,12 @@ def _rank_ms(counts: np.ndarray, rank: int) -> float:
     size, layers, _ = counts.shape
     own = np.arange(rank, layers + -layers % size, size) % layers
     heard = np.pad(counts[:, own], [(0, 0), (0, 0), (0, 1)], constant_values=FLAG)
-    hosts = SimpleNamespace(
-        size=size, rank=rank, swap=lambda mine, _: heard if mine.shape == heard.shape else mine
+    group = SimpleNamespace(size=lambda: size, rank=lambda: rank)
+    layer = LayerState(costs_of(size, RANKS_PER_NODE, NEAR, FAR, 0), 0.75 / size, None, True, FLAG)
+    arguments = [layer] * layers, counts[rank], None, Config(spare_experts_per_rank=1), group
+    return _best_ms(
+        plan_layers, *arguments, lambda mine: heard if mine.shape == heard.shape else mine
     )
-    question = Question(costs_of(size, RANKS_PER_NODE, NEAR, FAR, 0), 0.75 * TOPK, has_room=True)
-    planner = Planner(hosts, Config(spare_experts_per_rank=1), size, TOPK)
-    arguments = [question] * layers, counts[rank], [FLAG] * layers, None, torch.device("cpu")
-    return _best_ms(planner.plan, *arguments)
 
 
 def run(loads: Path) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """What integration.py takes for granted: a Megatron model, its batches and its schedule.
 
-Your own trainer has all of this. This one borrows the launcher's model and optimizer.
+Your own trainer has all of this. This one uses the launcher's model and optimizer.
 """
 
 import atexit

@@ -318,8 +318,6 @@ class MoeHandle:
         self._attached = False
         self._overrides.undo()
         self._outputs.close()
-        if self._balancer is not None:
-            self._balancer.close()
 
     def _require_attached(self) -> None:
         if not self._attached:

@@ -64,7 +64,6 @@ def check_targets() -> None:
         (parallel_state, ["_DATA_PARALLEL_GROUP_GLOO"]),
         (nn.Module(), _HOOKS),
         (dist.ProcessGroup, ["_get_backend", "_device_types"]),
-        (dist.distributed_c10d, ["_world"]),
         (rerun_state_machine, ["_GLOBAL_RERUN_STATE_MACHINE"]),
         (WrappedTensor(tensor), ["_wrapper"]),
     ]:
@@ -170,10 +169,6 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
         group = dist.group.WORLD
     backend = group._get_backend(group._device_types[0])
     return getattr(getattr(backend, "options", None), "_timeout", None)
-
-
-def is_alive(group: dist.ProcessGroup) -> bool:
-    return group in dist.distributed_c10d._world.pg_map
 
 
 def peek(hidden: Tensor | WrappedTensor) -> Tensor:

@@ -11,14 +11,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.replica_plan.timed import (
-    EXPERT_GFLOPS,
-    FAR_LINK_MB_S,
-    NEAR_LINK_MB_S,
-    Costs,
-    plan_for_time,
-    stock_time,
-)
+from megatron_moe_ext.replica_plan.timed import ASSUMED_SPEEDS, Costs, plan_for_time, stock_time
 
 SPARES = (1, 2, 4)
 # Attention's forward over that of evenly loaded experts.
@@ -42,9 +35,9 @@ class Job:
     """A training job and its cluster. Each field is a flag of `moe-ext stats`."""
 
     expert_mb: float  # as bf16
-    near_link_mb_s: float = NEAR_LINK_MB_S
-    far_link_mb_s: float = FAR_LINK_MB_S
-    expert_gflops: float = EXPERT_GFLOPS
+    near_link_mb_s: float = ASSUMED_SPEEDS["near_link_mb_s"]
+    far_link_mb_s: float = ASSUMED_SPEEDS["far_link_mb_s"]
+    expert_gflops: float = ASSUMED_SPEEDS["expert_gflops"]
     ranks_per_node: int = 8
     tokens_per_rank: int = 4096
     topk: int = 8

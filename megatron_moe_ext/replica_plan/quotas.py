@@ -1,6 +1,6 @@
 """How many tokens each replica takes, once the replicas are in place.
 
-Shapes: E experts, S spare slots per rank, n micro-batches.
+Shapes: E experts, S spare slots per rank.
 """
 
 import numpy as np
@@ -63,21 +63,3 @@ def _drain(source: int, limit: int, work: list[int], runs: list[list[_Shares]]) 
                     return limit
                 moved = True
     return limit if moved else -(-sum(work[rank] for rank in queue) // len(queue))
-
-
-def peaks_in_proportion(
-    loads: np.ndarray, experts: np.ndarray, tokens: np.ndarray, of: np.ndarray
-) -> np.ndarray:
-    """The busiest rank's tokens `[n]` under `loads` `[n, E]`, if every slot takes a fixed share.
-
-    Its share of its expert is that of its `tokens` `[ranks, S]` in the load `of` `[E]`.
-    """
-    holder, slot = np.nonzero(experts >= 0)
-    expert = experts[holder, slot]
-    by_expert = np.ascontiguousarray(loads.T)
-    moved = by_expert[expert] * tokens[holder, slot, None] // np.maximum(of[expert, None], 1)
-    work = by_expert.reshape(len(experts), -1, len(loads)).sum(axis=1)
-    for owner, rank, row in zip(expert // (len(of) // len(experts)), holder, moved, strict=True):
-        work[owner] -= row
-        work[rank] += row
-    return work.max(axis=0)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_moe_ext.replica_plan.levelling import Bounds, Layer, Levelling, Replicas
-from megatron_moe_ext.replica_plan.quotas import best_quotas, peaks_in_proportion
+from megatron_moe_ext.replica_plan.quotas import best_quotas
 
 # A guess for a node of H100s, for where nothing is measured.
-NEAR_LINK_MB_S, FAR_LINK_MB_S, EXPERT_GFLOPS = 300_000, 45_000, 600_000
+ASSUMED_SPEEDS = {"near_link_mb_s": 300_000, "far_link_mb_s": 45_000, "expert_gflops": 600_000}
 # The search stops within 1 / 200 of the busiest rank's load, and closer where few ranks make a
 # try cheap.
 _PRECISION, _FEW_RANKS = 200, 32
@@ -129,9 +129,9 @@ def _for_step(
     load: np.ndarray, ahead: np.ndarray, fresh: Choice, costs: Costs, min_gain: float
 ) -> Choice | None:
     """One set of replicas for all of `ahead`, if that beats plans like `fresh` for each."""
-    spares, total = fresh.experts.shape[1], ahead.sum(axis=0)
+    spares = fresh.experts.shape[1]
     # The step as one large micro-batch pays its transfer once, as kept replicas do.
-    whole = _fresh(total, spares, costs, 0.0)
+    whole = _fresh(ahead.sum(axis=0), spares, costs, 0.0)
     if not whole.saving:
         return None
     first = _choose(load, whole.experts, costs, sends=True)
@@ -146,12 +146,10 @@ def _for_step(
     if saving <= max(fresh.saving, min_gain * (int(stock_time(load, costs)) + later)):
         return None
     if first.saving + kept <= 0:
-        # The others must win the transfer back for certain. They save at least what fixed shares
-        # of each expert would.
-        peaks = peaks_in_proportion(rest, whole.experts, whole.tokens, total)
-        savings = np.maximum(0, stocks - costs.passes * peaks)
-        savings[typical] = kept
-        if first.saving + int(savings.sum()) <= 0:
+        # The others must win the transfer back for certain. A long step repeats a few samples.
+        loads, repeats = np.unique(rest, axis=0, return_counts=True)
+        savings = [_choose(each, whole.experts, costs, sends=False).saving for each in loads]
+        if first.saving + repeats @ savings <= 0:
             return None
     # Only a plan that would tip the scale needs to be found, which prunes most of the search.
     beat = ((saving - fresh.saving) * sampled - 1) // max(1, later)

@@ -15,11 +15,11 @@ from tests.support.models import Setup
 
 @layouts.parametrize(layouts.OPTIMIZED)
 def test_three_optimizer_steps(setup):
-    """No route names the last expert, and at EP=2 the lender's spare slot stays empty."""
+    """No route names the last expert, and at EP=2 the busier rank's spare slot stays empty."""
     assert_balanced(ranks.run(setup.world, checks.balancing_changes_nothing, setup)[0])
 
 
-def test_more_spare_slots_than_loans():
+def test_more_spare_slots_than_replicas():
     assert_balanced(ranks.run(4, checks.balancing_changes_nothing, Setup(ep=4), 3)[0])
 
 

@@ -11,7 +11,10 @@ def test_replay_equals_one_rank(setup):
 
 
 @layouts.parametrize(
-    layouts.BALANCING | layouts.OVERLAP_SCHEDULE | {"everything": layouts.EVERYTHING}
+    layouts.BALANCING
+    | layouts.OVERLAP_SCHEDULE
+    | {name: layouts.DISPATCHERS[name] for name in ("deepep-tp2-cp2", "deepep-expert-tp")}
+    | {"everything": layouts.EVERYTHING}
 )
 def test_balanced_replay_equals_one_rank(setup):
     checks.assert_balanced(oracle.check_replay(setup, spares=1))

@@ -1,6 +1,7 @@
 """Balancing with the dispatchers, precisions and adapters of public RL recipes."""
 
 import json
+from collections import Counter
 
 from tests.support import adapters, checks, layouts, models, ranks, training
 from tests.support.data import DATA
@@ -130,41 +131,53 @@ def test_hybrideps_buffer_fits_whichever_model_runs_first():
     ranks.run(4, rank)
 
 
-@pytest.mark.slow
-def test_the_recipes_pass_the_checks_at_attach():
-    """On 4 ranks whatever their EP, and with FP8 set after Megatron's check for its library."""
-    recipes = json.loads((DATA / "recipes.json").read_text())
+def recipes():
+    """How many public recipes have each combination of settings, with EP cut to 4."""
+    counts = Counter()
+    for recipe in json.loads((DATA / "recipes.json").read_text()):
+        settings = recipe["config"] | {"lora": recipe["lora_on_experts"]}
+        settings["ep"] = min(settings.pop("expert_model_parallel_size"), 4)
+        counts[json.dumps(settings, sort_keys=True)] += recipe["count"]
+    return [(json.loads(settings), count) for settings, count in counts.items()]
 
-    def balances(recipe):
-        settings = {k: v for k, v in recipe["config"].items() if k != "expert_model_parallel_size"}
-        late = {key: settings.pop(key) for key in ("fp8", "fp8_recipe") if key in settings}
-        if factor := settings.get("moe_expert_capacity_factor"):
-            settings["moe_expert_capacity_factor"] = float(factor)
-        if settings.get("recompute_granularity") == "full":
-            settings |= layouts.FULL
-        change = adapters.per_expert if recipe["lora_on_experts"] else None
-        [model] = models.build(
-            Setup(
-                ep=4, model={"num_layers": 2, "moe_layer_freq": [0, 1]}, run=settings, change=change
-            )
-        )
-        vars(model.config).update(late)
-        try:
-            moe = ext.attach(model)
-        except ext.MoeExtError as error:
-            return str(error)
-        dispatcher = model.decoder.layers[1].mlp.token_dispatcher
-        moe.detach()
-        return dispatcher.num_local_experts == 3
+
+def setup_of(recipe):
+    settings = {key: value for key, value in recipe.items() if not key.startswith("fp8")}
+    ep, change = settings.pop("ep"), adapters.per_expert if settings.pop("lora") else None
+    if settings.get("recompute_granularity") == "full":
+        settings |= layouts.FULL
+    shape = {"num_layers": 2, "moe_layer_freq": [0, 1]}
+    return Setup(ep=ep, model=shape, run=settings, change=change)
+
+
+CAPACITY = "moe_expert_capacity_factor"
+WITH_FP8 = [pair for pair in recipes() if "fp8" in pair[0]]
+ON_A_CPU = [pair for pair in recipes() if not pair[0].keys() & {"fp8", CAPACITY}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [recipe for recipe, _ in ON_A_CPU])
+def test_a_recipe_trains_as_it_does_without_balancing(recipe):
+    setup = setup_of(recipe)
+    checks.assert_balanced(ranks.run(setup.world, checks.balancing_changes_nothing, setup)[0])
+
+
+def test_the_other_recipes_get_replicas_or_an_error_at_attach():
+    """FP8 needs a GPU, so it is set after Megatron's check for its library, and nothing runs."""
 
     def rank():
         ext.apply_patches(TOKENS)
-        return [balances(recipe) for recipe in recipes]
+        for recipe, _ in WITH_FP8:
+            [model] = models.build(setup_of(recipe))
+            vars(model.config).update(fp8=recipe["fp8"], fp8_recipe=recipe["fp8_recipe"])
+            ext.attach(model)
+            assert model.decoder.layers[1].mlp.token_dispatcher.num_local_experts == 3
+        with pytest.raises(ext.MoeExtError, match=CAPACITY):
+            ext.attach(models.build(setup_of(dropping | {CAPACITY: float(dropping[CAPACITY])})))
 
-    results = list(zip(recipes, ranks.run(4, rank)[0], strict=True))
-    assert sum(recipe["count"] for recipe, result in results if result is True) == 197
-    [(recipe, error)] = [pair for pair in results if pair[1] is not True]
-    assert recipe["count"] == 1 and "moe_expert_capacity_factor" in error
+    [(dropping, count)] = [pair for pair in recipes() if CAPACITY in pair[0]]
+    assert [sum(n for _, n in part) for part in (ON_A_CPU, WITH_FP8)] + [count] == [190, 7, 1]
+    ranks.run(4, rank)
 
 
 def test_fp8_replicas_never_use_a_cached_weight():

@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import nullcontext
 
-from tests.support import models, training
+from tests.support import layouts, models, training
 
 # isort: split
 import numpy as np
@@ -17,6 +17,7 @@ import megatron_moe_ext as ext
 
 
 def assert_balanced(metrics, gain=0.1):
+    assert metrics["moe/balancing_bytes_sent"] > 0
     assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"] - gain
 
 
@@ -60,7 +61,7 @@ def balancing_changes_nothing(setup, spares=1, replay=True, tolerance=1e-5, conf
     With a `config`, the routes are also announced to each step.
     """
     common = {"min_agreement": 0, "max_fallback_fraction": 1, "min_balancing_gain": 0}
-    ext.apply_patches(common | (config or {"balance_for": "tokens"}))
+    ext.apply_patches(common | (config or layouts.SPEEDS))
     runs = [_train(setup, slots, replay, announce=config is not None) for slots in (spares, 0)]
     for on, off in zip(*runs, strict=True):
         assert on[:2] == pytest.approx(off[:2], rel=tolerance)
@@ -140,7 +141,7 @@ def added_host_reads(setup, spares):
     batch = training.micro_batches(training.samples(setup), setup)[0]
     with _HostReads() as stock:
         model(**batch.inputs).sum().backward()
-    ext.apply_patches({"balance_for": "tokens"})
+    ext.apply_patches(layouts.SPEEDS)
     moe = ext.attach(model, spare_experts_per_rank=spares)
     with torch.no_grad(), moe.live(batch.samples):  # the first batch settles the side of padding
         model(**batch.inputs)

@@ -33,6 +33,8 @@ MANY_EXPERTS = dict(num_layers=2, moe_layer_freq=[0, 1], num_moe_experts=384, mo
 # Megatron has no RoPE for contiguous CP.
 NO_POSITIONS = dict(position_embedding_type="none")
 CONTIGUOUS = dict(linear_cp_layout="contiguous", attention_cp_layout="contiguous")
+# For the default planner. A test expert then takes as long to send as 1 token near, and 2 far.
+SPEEDS = dict(near_link_mb_s=2000, far_link_mb_s=1000, expert_gflops=1, ranks_per_node=2)
 EVERYTHING = Setup(tp=2, pp=2, vpp=2, cp=2, ep=2, batching="packed", model=DEEP, run=FULL)
 
 REPLAY = {
@@ -82,6 +84,7 @@ DISPATCHERS = {
     "allgather": Setup(ep=2, run={"moe_token_dispatcher_type": "allgather"}),
     "deepep": Setup(ep=2, dp=2, run=FLEX | FULL, ddp=OVERLAP),
     "deepep-expert-tp": Setup(tp=2, ep=2, etp=2, run=FLEX),
+    "deepep-tp2-cp2": Setup(tp=2, cp=2, ep=4, batching="packed", run=FLEX),
     "hybridep": Setup(ep=4, run=FLEX | FULL | {"moe_flex_dispatcher_backend": "hybridep"}),
 }
 
@@ -90,6 +93,7 @@ BALANCING = {
     "ep4": Setup(ep=4, batching="packed"),
     "expert-dp": Setup(ep=2, dp=2),
     "expert-tp": Setup(tp=2, ep=2, etp=2),
+    "tp2-cp2": Setup(tp=2, cp=2, ep=4, batching="packed"),
     "bias-shared-selective": Setup(ep=2, model=DEEPSEEK, run=SELECTIVE),
     "shared-overlap": Setup(ep=2, model=DEEPSEEK, run={"moe_shared_expert_overlap": True}),
     "vpp-recompute": Setup(pp=2, vpp=2, ep=2, run=FULL),

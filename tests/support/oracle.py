@@ -5,7 +5,7 @@ Nothing is sliced, packed or recomputed here, so it shares no layout logic with 
 
 from dataclasses import dataclass
 
-from tests.support import models, ranks, training
+from tests.support import layouts, models, ranks, training
 
 # isort: split
 import numpy as np
@@ -114,7 +114,7 @@ def assert_equal(wanted, loss, model, setup, tolerance=1e-5):
 
 def assert_replays(setup, wanted, spares):
     """In a rank. Returns the metrics."""
-    ext.apply_patches(training.UNCHECKED | {"balance_for": "tokens"})
+    ext.apply_patches(training.UNCHECKED | layouts.SPEEDS)
     model = models.with_ddp(models.build(setup), setup)
     moe = ext.attach(model, spare_experts_per_rank=spares)
     # A scoring pass over other routes comes first, as in RL. It must leave nothing behind.

@@ -23,7 +23,7 @@ def configure(folder, spares=0):
     """As a user does it, by a file and a variable. Call it inside a rank."""
     settings = dict(
         training.UNCHECKED,
-        balance_for="tokens",
+        **layouts.SPEEDS,
         spare_experts_per_rank=spares,
         statistics_path=str(folder / "statistics"),
     )

@@ -35,7 +35,8 @@ FLAGS = f"""--num-layers {LAYERS} --hidden-size 32 --num-attention-heads 4 --ffn
     --no-rope-fusion --no-persist-layer-norm --no-one-logger"""
 CONFIG = """
 spare_experts_per_rank: 1
-balance_for: tokens
+near_link_mb_s: 2000
+expert_gflops: 1
 statistics_path: statistics
 placement: {num_ranks: 2, num_slots: 10, interval: 3, path: placement.json}
 """

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.mcore.replicas import host
+from megatron_moe_ext.mcore.replicas import balancer, transfer
 from tests.support import layouts, models, oracle, ranks, training
 from tests.support.models import Setup
 from tests.trainers import checks
@@ -137,11 +137,12 @@ def test_balancing_outlives_the_process_groups(tmp_path, monkeypatch):
         def __getattr__(self, name):
             return (lambda group: "nccl") if name == "get_backend" else getattr(dist, name)
 
-        def all_to_all_single(self, *tensors, group):
-            assert dist.get_backend(group) == "gloo"  # which raises for a destroyed group
-            dist.all_to_all_single(*tensors, group=group)
+        def all_to_all_single(self, *tensors, group=None):
+            assert dist.get_backend(group or tensors[4]) == "gloo"  # raises for a destroyed group
+            return dist.all_to_all_single(*tensors, **({"group": group} if group else {}))
 
-    monkeypatch.setattr(host, "dist", AsIfNccl())
+    for module in (balancer, transfer):
+        monkeypatch.setattr(module, "dist", AsIfNccl())
     monkeypatch.setitem(trainer.OVERRIDES, "offload_train", True)
     check_r3(Setup(ep=2), tmp_path, spares=1)
 

@@ -1,26 +1,22 @@
-"""Balancing one model: giving each micro-batch its plans, and each schedule its kept replicas.
-
-Shapes: L MoE layers of one chunk, K experts per token, R router rows.
-"""
+"""Balancing one model: giving each micro-batch its plans, and each schedule its kept replicas."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import weakref
+from collections.abc import Sequence
 
 import numpy as np
+import torch
+import torch.distributed as dist
 
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
-from megatron_moe_ext.mcore.batch import to_device
-from megatron_moe_ext.mcore.micro_batch import MicroBatch, Run
+from megatron_moe_ext.mcore.micro_batch import Current, MicroBatch, Part, Run
 from megatron_moe_ext.mcore.model import Chunk, Topology
-from megatron_moe_ext.mcore.replicas import planner, speeds, survey
-from megatron_moe_ext.mcore.replicas.dispatch import changed_message, widen_hybridep
-from megatron_moe_ext.mcore.replicas.forecast import Forecast
-from megatron_moe_ext.mcore.replicas.host import HostGroup
-from megatron_moe_ext.mcore.replicas.plans import Plans
-from megatron_moe_ext.mcore.replicas.pool import Plan, Pool
-from megatron_moe_ext.mcore.replicas.transfer import Replicas
+from megatron_moe_ext.mcore.replicas import costs, exactness, plan, transfer
+from megatron_moe_ext.mcore.replicas.dispatch import Dispatch, widen_hybridep
+from megatron_moe_ext.mcore.replicas.pool import Kept, Plan, Pool
 from megatron_moe_ext.mcore.step import Step
 from megatron_moe_ext.overrides import Overrides
 
@@ -31,37 +27,60 @@ _STALE = (
 )
 
 
+class Plans(Part):
+    """A micro-batch's plan for each balanced layer, by ordinal."""
+
+    def __init__(self, balancer: "Balancer") -> None:
+        self._balancer = weakref.proxy(balancer)  # which holds the model's modules
+
+    def begin(self, micro_batch: MicroBatch) -> None:
+        with internals.profiled("plan_replicas"):
+            self.by_layer: dict[int, Plan] = self._balancer.plans_for(micro_batch)
+
+    def before_layer(self, micro_batch: MicroBatch, position: int) -> None:
+        """Weights leave before a layer's attention, so that they travel while it runs."""
+        for place in micro_batch.places:
+            # A recompute goes through the layers backwards.
+            early = place.sends_at == position and not micro_batch.finished
+            if (early or place.position == position) and place.ordinal in self.by_layer:
+                self._balancer.layers[place.ordinal].experts.send(self.by_layer[place.ordinal])
+
+
 class Balancer:
     """Making it is collective, and raises on all ranks if any has a setting that cannot work."""
 
     def __init__(self, chunks: Sequence[Chunk], topology: Topology, config: Config) -> None:
-        self._topology, self._config, groups = topology, config, topology.groups
-        self.forecast = Forecast(topology.shape)
-        nodes = speeds.find_nodes(groups.ep, config.ranks_per_node)
-        self._layers = survey.balanced_layers(
-            chunks, topology, config.spare_experts_per_rank, nodes
-        )
-        self._questions, room = survey.price(self._layers, chunks, topology, config, nodes)
+        self._config, groups = config, topology.groups
+        self.forecast = plan.Forecast(topology.shape)
+        self._links = groups.ep
+        # Expert-TP ranks pool their tokens, so they need one plan. It goes over gloo, so as not to
+        # wait for the GPU, unless the job has turned gloo off.
+        self._hosts, self._on_host = groups.tp_ep, dist.get_backend(groups.tp_ep) == "gloo"
+        if not self._on_host and internals.job_uses_gloo():
+            self._hosts, self._on_host = transfer.own_group(groups.tp_ep, "gloo"), True
+        nodes = costs.find_nodes(groups.ep, config.ranks_per_node)
+        with topology.failing_together():
+            layers = {
+                layer.place.ordinal: Dispatch(layer, config.spare_experts_per_rank, groups, nodes)
+                for chunk in chunks
+                for layer in chunk.layers
+            }
+        exact = exactness.exact_layers({n: at.original for n, at in layers.items()}, topology)
+        self.layers = {ordinal: layers[ordinal] for ordinal in exact}
+        experts = {ordinal: layer.experts.home[0] for ordinal, layer in self.layers.items()}
+        self._prices, room = costs.price(experts, chunks, topology, config, nodes, self._links)
         self._pool = Pool(room)
-        # Expert-TP ranks pool their tokens, so they need one plan.
-        self._hosts = HostGroup(groups.tp_ep)
-        self._planner = planner.Planner(self._hosts, config, len(nodes), topology.shape.topk)
         self._run: Run | None = None
         self._started: set[int] = set()  # chunks that have had a forward in this run
 
-    def install(
-        self, overrides: Overrides, chunk: Chunk, current: Callable[[], MicroBatch | None]
-    ) -> None:
+    def install(self, overrides: Overrides, chunk: Chunk, current: Current) -> None:
         for layer in chunk.layers:
-            if balanced := self._layers.get(layer.place.ordinal):
-                balanced.install(overrides, current, self._pool)
+            if balanced := self.layers.get(layer.place.ordinal):
+                balanced.install(overrides, current, lambda at: at[Plans].by_layer, self._pool)
         widen_hybridep(overrides, chunk.decoder.config, self._config.spare_experts_per_rank)
 
     def part(self) -> Plans:
         return Plans(self)
-
-    def close(self) -> None:
-        self._hosts.close()
 
     def open_step(self) -> None:
         self._pool.bytes_sent = 0
@@ -72,97 +91,97 @@ class Balancer:
         step.add(bytes_sent=self._pool.bytes_sent)
         self._pool.bytes_sent = 0
 
-    def send(self, micro_batch: MicroBatch, index: int) -> None:
-        if layer := self._layers.get(micro_batch.ordinals[index]):
-            layer.experts.send(micro_batch)
-
     def _join(self, run: Run, step: Step | None) -> None:
         """Replicas are kept within a schedule and no longer, as nothing writes weights in one."""
 
         def end(failed: bool) -> None:
             self._run, self._started, self._pool.defers = None, set(), False
-            if not failed:
-                self._pool.settle()
-            if self._pool.clear(failed):
+            if failed:
+                return self._pool.reset()
+            self._pool.complete()
+            if self._pool.clear():
                 if step is None:
                     raise MoeExtError(_STALE)
                 step.error = step.error or _STALE
 
         self._run, self._pool.defers = run, True
-        run.before_reduce.append(self._pool.settle)
+        run.before_reduce.append(self._pool.complete)
         run.at_end.append(end)
 
-    def plan(self, micro_batch: MicroBatch, ids: np.ndarray | None) -> None:
-        """Fill its plans from its host `ids` `[L, K, R]`. Collective, with routes or without."""
-        if self._layers.keys().isdisjoint(micro_batch.ordinals):
-            return
-        with internals.profiled("plan_replicas"):
-            run = micro_batch.run
-            if run is not None and run is not self._run:
-                self._join(run, micro_batch.step)
-            answer = self._ask(micro_batch, ids)
-            for place, flag in zip(micro_batch.places, answer.flags, strict=True):
-                if flag & planner.CHANGED:
-                    return micro_batch.fail(changed_message(place.number))
-            if micro_batch.tally is not None:
-                micro_batch.tally.add(stock_time=answer.stock_time, saving=answer.saving)
-            self._carry_out(micro_batch, answer)
-
-    def _ask(self, micro_batch: MicroBatch, ids: np.ndarray | None) -> planner.Answer:
-        run, pool, questions, flags = micro_batch.run, self._pool, [], []
-        free, reduced = pool.free, run is not None and run.ddp and not run.forward_only
-        for ordinal in micro_batch.ordinals:
-            if (layer := self._layers.get(ordinal)) is None:
-                questions.append(planner.Question(None))
-                flags.append(0)
-                continue
-            question, kept = self._questions[ordinal], pool.kept(ordinal) if run else None
-            costs = question.costs
-            if costs is not None and not micro_batch.has_backward:
-                costs = dataclasses.replace(costs, passes=1)
-            held = None if kept is None else kept.experts
-            questions.append(planner.Question(costs, question.window_per_row, held, free > 0))
-            free -= kept is None
-            direct = reduced and layer.experts.has_plain_gradients()
-            flags.append(
-                planner.CHANGED * layer.has_changed()
-                | planner.WRITTEN * pool.was_written(ordinal)
-                | planner.INDIRECT * (not direct)
-                | layer.experts.trainable_bits() * micro_batch.training << planner.TRAINABLE_SHIFT
-            )
-        ahead, first = None, micro_batch.ordinals[0]
-        if run is not None and first not in self._started:
-            self._started.add(first)
+    def plans_for(self, micro_batch: MicroBatch) -> dict[int, Plan]:
+        """Collective, with routes or without."""
+        rows = [row for row, ordinal in enumerate(micro_batch.ordinals) if ordinal in self.layers]
+        if not rows:
+            return {}
+        run, ordinals, ahead = micro_batch.run, [micro_batch.ordinals[row] for row in rows], None
+        if run is not None and run is not self._run:
+            self._join(run, micro_batch.step)
+        if run is not None and micro_batch.chunk_number not in self._started:
+            self._started.add(micro_batch.chunk_number)
             if run.size > 1 and self._config.balance_for == "time":
-                ahead = self.forecast.ahead(micro_batch, min(run.size, _SAMPLES)), run.size
-        counts = self.forecast.now(micro_batch, ids)
-        return self._planner.plan(questions, counts, flags, ahead, micro_batch.batch.device)
+                ahead = self.forecast.ahead(micro_batch, min(run.size, _SAMPLES))[rows], run.size
+        through = torch.device("cpu") if self._on_host else micro_batch.batch.device
+        flags, experts, tables, times = plan.plan_layers(
+            self._states(micro_batch, ordinals),
+            self.forecast.of(micro_batch, micro_batch.known_ids)[rows],
+            ahead,
+            self._config,
+            self._hosts,
+            functools.partial(transfer.exchange, self._hosts, through),
+        )
+        for ordinal, flag in zip(ordinals, flags, strict=True):
+            if flag & plan.CHANGED:
+                micro_batch.fail(self.layers[ordinal].original.changed_message)
+                return {ordinal: Plan(ordinal) for ordinal in ordinals}
+        if micro_batch.tally is not None:
+            micro_batch.tally.add(**times)
+        on_device = micro_batch.on_device(tables) if experts.max() >= 0 else None
+        plans, below = {}, None
+        for row, (ordinal, flag) in enumerate(zip(ordinals, flags, strict=True)):
+            bits = flag >> plan.TRAINABLE_SHIFT
+            trainable = [place for place in range(bits.bit_length()) if bits >> place & 1]
+            direct = not flag & plan.INDIRECT
+            plans[ordinal] = new = Plan(ordinal, trainable, direct, micro_batch.last, below)
+            if flag & plan.WRITTEN:
+                self._pool.return_sums(ordinal)
+                self._pool.kept.pop(ordinal).replicas.drop()
+            if on_device is not None and experts[row].max() >= 0:
+                new.replicas = self._replicas(micro_batch, new, experts[row])
+                new.table, below = on_device[row], new
+        return plans
 
-    def _carry_out(self, micro_batch: MicroBatch, answer: planner.Answer) -> None:
-        pool, used = self._pool, answer.experts.max(axis=(1, 2)) >= 0
-        tables = to_device(answer.tables, micro_batch.batch.device) if used.any() else None
-        for index, ordinal in enumerate(micro_batch.ordinals):
-            if (layer := self._layers.get(ordinal)) is None:
-                continue
-            home, experts, flag = layer.experts.home, answer.experts[index], answer.flags[index]
-            direct, bits = not flag & planner.INDIRECT, flag >> planner.TRAINABLE_SHIFT
-            trainable = [place for place in range(len(home[0])) if bits >> place & 1]
-            if flag & planner.WRITTEN:
-                pool.retire(ordinal)
-            if tables is None or not used[index]:
-                micro_batch[Plans].by_layer[index] = Plan(ordinal, trainable, direct)
-                continue
-            kept = pool.kept(ordinal) if micro_batch.run else None
-            if kept is not None:
-                pool.verify(ordinal)
-            if kept is not None and np.array_equal(kept.experts, experts):
-                replicas = kept
-            else:
-                replicas = Replicas(experts, home, self._topology.groups.ep, kept)
-                if pool.free > 0 and kept is None and micro_batch.run and not micro_batch.last:
-                    pool.keep(ordinal, replicas, trainable)
-                elif pool.free > 0 and micro_batch.has_backward:
-                    pool.park(replicas)
-            micro_batch[Plans].by_layer[index] = Plan(
-                ordinal, trainable, direct, replicas, tables[index]
+    def _states(self, micro_batch: MicroBatch, ordinals: list[int]) -> list[plan.LayerState]:
+        run, free, states = micro_batch.run, self._pool.free, []
+        reduced = run is not None and run.ddp and not run.forward_only
+        for ordinal in ordinals:
+            layer, (price, window) = self.layers[ordinal], self._prices[ordinal]
+            kept = self._pool.kept.get(ordinal)
+            written = kept is not None and kept.sent_versions not in (None, kept.versions())
+            flags = (
+                plan.CHANGED * layer.has_changed()
+                | plan.WRITTEN * written
+                | plan.INDIRECT * (not (reduced and layer.experts.has_plain_gradients()))
+                | layer.experts.trainable_bits() * micro_batch.training << plan.TRAINABLE_SHIFT
             )
+            if not micro_batch.has_backward:
+                price = dataclasses.replace(price, passes=1)
+            held = kept.replicas.experts if kept and run else None
+            states.append(plan.LayerState(price, window, held, free > 0, flags))
+            free -= held is None
+        return states
+
+    def _replicas(
+        self, micro_batch: MicroBatch, new: Plan, experts: np.ndarray
+    ) -> transfer.Replicas:
+        """The kept ones if they are these, or else new ones, held as long as there is room for."""
+        pool, home = self._pool, self.layers[new.layer].experts.home
+        if kept := pool.kept.get(new.layer) if micro_batch.run else None:
+            pool.verify(kept)
+            if np.array_equal(kept.replicas.experts, experts):
+                return kept.replicas
+        replicas = transfer.Replicas(experts, home, self._links, kept.replicas if kept else None)
+        if pool.free > 0 and not kept and micro_batch.run and not micro_batch.last:
+            pool.kept[new.layer] = Kept(replicas, new.trainable)
+        elif pool.free > 0 and micro_batch.has_backward:
+            pool.saved.append(replicas)
+        return replicas

@@ -13,17 +13,16 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import fused_a2a
-from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.experts.load import as_mask
-from megatron_moe_ext.mcore.micro_batch import MicroBatch
-from megatron_moe_ext.mcore.model import ConfigView
-from megatron_moe_ext.mcore.replicas.experts import Experts, Output, own_functions
-from megatron_moe_ext.mcore.replicas.plans import Plans
-from megatron_moe_ext.mcore.replicas.pool import Pool
+from megatron_moe_ext.mcore.micro_batch import Current, MicroBatch
+from megatron_moe_ext.mcore.model import ConfigView, Layer
+from megatron_moe_ext.mcore.replicas.exactness import Original
+from megatron_moe_ext.mcore.replicas.pool import Plan, Pool
+from megatron_moe_ext.mcore.replicas.run import Experts, Output
 from megatron_moe_ext.overrides import Overrides
 
 
@@ -80,20 +79,14 @@ def _contents(tensor: Tensor) -> object:
 class Dispatch:
     """Gives a layer its own kind of dispatcher with P slots, while the model is attached."""
 
-    _current: Callable[[], MicroBatch | None]
-
     def __init__(
-        self,
-        layer: MoELayer,
-        index: int,
-        spares: int,
-        groups: ProcessGroupCollection,
-        nodes: tuple[int, ...],
+        self, at: Layer, spares: int, groups: ProcessGroupCollection, nodes: tuple[int, ...]
     ) -> None:
-        self._layer, self._index, self._spares = layer, index, spares
-        self.experts = Experts(layer, index, spares, groups)
-        self._home, rank = layer.num_local_experts, groups.ep.rank()
-        slots = self._home + spares
+        self._layer = layer = at.module
+        self._ordinal, self._home, self._spares = at.place.ordinal, layer.num_local_experts, spares
+        self.experts = Experts(layer, spares, groups)
+        self.original = Original(layer, self.experts.spare, self.experts.adapted)
+        slots, rank = self._home + spares, groups.ep.rank()
         _require_slots(layer.config, slots, nodes, groups.expt_tp.size())
         config = ConfigView(layer.config, num_moe_experts=slots * groups.ep.size())
         mine = list(range(slots * rank, slots * (rank + 1)))
@@ -102,30 +95,27 @@ class Dispatch:
             self._dispatcher.set_shared_experts(layer.shared_experts)
         self._handed: list[object] = []  # what is on its way between dispatcher and experts
 
-    def addition(self) -> str | None:
-        """Something that a user has put on this layer, and that a replica's tokens would skip."""
-        if own := dict(own_functions(self._layer.token_dispatcher)):
-            return f"token_dispatcher has its own {min(own)}"
-        return self.experts.addition()
-
     def has_changed(self) -> bool:
-        return self._layer.token_dispatcher is not self._dispatcher or self.experts.has_changed()
+        return self._layer.token_dispatcher is not self._dispatcher or self.original.has_changed()
 
     def install(
-        self, overrides: Overrides, current: Callable[[], MicroBatch | None], pool: Pool
+        self,
+        overrides: Overrides,
+        current: Current,
+        plans: Callable[[MicroBatch], dict[int, Plan]],
+        pool: Pool,
     ) -> None:
-        self._current, self.experts.pool = current, pool
+        self._current, self._plans, self.experts.pool = current, plans, pool
         overrides.set(self._layer, "token_dispatcher", self._dispatcher)
         overrides.wrap(self._dispatcher, "dispatch_preprocess", self._before_dispatch)
         overrides.wrap(self._dispatcher, "dispatch_postprocess", self._after_dispatch)
         overrides.wrap(self.experts.module, "forward", self._compute)
         overrides.wrap(self._dispatcher, "combine_preprocess", self._before_combine)
 
-    def _planned(self) -> MicroBatch | None:
+    def _replicated(self) -> MicroBatch | None:
         """The current micro-batch, if it has replicas in this layer."""
-        micro_batch = self._current()
-        plan = micro_batch[Plans].by_layer.get(self._index) if micro_batch else None
-        return micro_batch if plan and plan.replicas else None
+        now = self._current()
+        return now if now and self._plans(now)[self._ordinal].replicas else None
 
     def _before_dispatch(
         self,
@@ -139,13 +129,12 @@ class Dispatch:
         if _backend(self._layer.config).startswith("deepep"):
             # It finds the slots again by top-k, where a weight of 0 would tie with an empty slot.
             probs = probs + (routing_map & (probs == 0)).to(probs) * torch.finfo(probs.dtype).tiny
-        if micro_batch := self._planned():
-            self.experts.send(micro_batch)
-            table = micro_batch[Plans].by_layer[self._index].table
-            assert table is not None
-            probs, routing_map = to_slots(probs, routing_map, table)
+        if micro_batch := self._replicated():
+            self.experts.send(plan := self._plans(micro_batch)[self._ordinal])
+            assert plan.table is not None
+            probs, routing_map = to_slots(probs, routing_map, plan.table)
             if micro_batch.tally is not None:
-                micro_batch.dispatched[self._index] = routing_map.sum(0)
+                micro_batch.dispatched[self._ordinal - micro_batch.ordinals[0]] = routing_map.sum(0)
         else:
             probs, routing_map = (
                 torch.nn.functional.pad(
@@ -160,11 +149,15 @@ class Dispatch:
     ) -> tuple[Tensor, Tensor, Tensor]:
         tokens, counts, probs = call(*args)
         self._hand_over(tokens, counts, probs)
-        return tokens, counts if self._planned() else counts[: self._home], probs
+        return tokens, counts if self._replicated() else counts[: self._home], probs
 
     def _compute(self, compute: Callable[..., Output], *args: Tensor) -> Output:
+        if (micro_batch := self._current()) is None:
+            return compute(*args)
         self._take_over(*args)
-        result = self.experts.run(self._current(), compute, *args)
+        result = self.experts.run(plan := self._plans(micro_batch)[self._ordinal], compute, *args)
+        if not (micro_batch.training or torch.is_grad_enabled()):
+            self.experts.pool.release(plan)
         self._hand_over(result[0])
         return result
 
@@ -178,12 +171,5 @@ class Dispatch:
     def _take_over(self, *tensors: Tensor) -> None:
         """A hook around the experts may watch, but it cannot know which expert a slot holds."""
         untouched = self._handed == list(map(_contents, tensors))
-        if not untouched and (micro_batch := self._planned()) and not micro_batch.finished:
-            micro_batch.fail(changed_message(micro_batch.places[self._index].number))
-
-
-def changed_message(layer: int) -> str:
-    return (
-        f"Balancing cannot replicate the experts of layer {layer}: their parameters, modules, "
-        "hooks or dispatcher were changed after attach(). Attach last."
-    )
+        if not untouched and (micro_batch := self._replicated()) and not micro_batch.finished:
+            micro_batch.fail(self.original.changed_message)

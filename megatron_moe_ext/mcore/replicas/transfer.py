@@ -1,13 +1,11 @@
-"""Sending weights to their replicas, and the replicas' gradients back.
+"""What travels between ranks: counts and plans, weights to replicas, and gradients home.
 
-Each transfer is one all-to-all over the EP group, so all its ranks must start the same ones in the
+Each transfer is one all-to-all over the EP ranks, so all of them must start the same ones in the
 same order. Waiting for one is a rank's own affair.
-
-Shapes: S spare slots per rank.
 """
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,56 +13,84 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_moe_ext.mcore import internals
+from megatron_moe_ext.mcore.batch import to_device
+from megatron_moe_ext.mcore.model import gather_objects
 
-# Some experts, each as the list of its parameters or of their gradients.
-ByExpert = Sequence[Sequence[Tensor]]
 _ALIGNMENT = 16  # bytes, for the matrix kernels
+
+
+@functools.cache
+def own_group(like: dist.ProcessGroup, backend: str | None = None) -> dist.ProcessGroup:
+    """Another group of the same ranks, for all models. Making it is collective over the job."""
+    assert dist.group.WORLD is not None
+    ranks = gather_objects(tuple(dist.get_process_group_ranks(like)), dist.group.WORLD)
+    timeout = internals.timeout_of(like)
+    # By this name: slime replaces it, to rebuild the groups after it has offloaded.
+    made = {part: dist.new_group(list(part), timeout, backend) for part in sorted(set(ranks))}
+    return made[ranks[dist.get_rank()]]
+
+
+def exchange(group: dist.ProcessGroup, device: torch.device, by_rank: np.ndarray) -> np.ndarray:
+    """Send `by_rank[r]` to rank r through `device`, and return what each rank sent here."""
+    arrived = np.empty(by_rank.shape, by_rank.dtype)
+    incoming, outgoing = (to_device(a, device) for a in (arrived, np.ascontiguousarray(by_rank)))
+    dist.all_to_all_single(incoming, outgoing, group=group)
+    return arrived if incoming.is_cpu else incoming.cpu().numpy()
 
 
 class Packing:
     """How one expert's tensors, whose types may differ, lie in a row of bytes."""
 
     def __init__(self, like: Sequence[Tensor]) -> None:
-        self._like, self._starts, self.nbytes = like, [], 0
+        self._parts, self._nbytes, self._device = [], 0, like[0].device
         for tensor in like:
-            self._starts.append(self.nbytes)
-            self.nbytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+            self._parts.append((slice(self._nbytes, self._nbytes + tensor.nbytes), tensor))
+            self._nbytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
     def empty(self, rows: int) -> Tensor:
-        return torch.empty(rows, self.nbytes, dtype=torch.uint8, device=self._like[0].device)
+        return torch.empty(rows, self._nbytes, dtype=torch.uint8, device=self._device)
 
-    def unpack(self, rows: Tensor) -> list[list[Tensor]]:
-        parts = list(zip(self._starts, self._like, strict=True))
-        return [
-            [row[at : at + like.nbytes].view(like.dtype).view(like.shape) for at, like in parts]
-            for row in rows
-        ]
+    def unpack(self, rows: Tensor) -> list[Tensor]:
+        """The tensors of each row in turn."""
+        return [row[at].view(t.dtype).view(t.shape) for row in rows for at, t in self._parts]
 
     @torch.no_grad()
-    def pack(self, experts: ByExpert) -> Tensor:
-        rows = self.empty(len(experts))
-        for places, tensors in zip(self.unpack(rows), experts, strict=True):
-            for place, tensor in zip(places, tensors, strict=True):
-                place.copy_(tensor)
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        rows = self.empty(len(tensors) // len(self._parts))
+        for place, tensor in zip(self.unpack(rows), tensors, strict=True):
+            place.copy_(tensor)
         return rows
 
 
-@dataclass
-class Return:
-    """Gradients on their way home, each with its parameter."""
+class Transfer:
+    """Rows of bytes on their way.
 
-    work: dist.Work
-    gradients: list[tuple[Tensor, Tensor]]
+    Attributes:
+        deliveries: Set by the caller: each destination, with what will have arrived for it.
+    """
 
-    def take(self, parameters: set[Tensor] | None = None) -> list[tuple[Tensor, Tensor]]:
-        """Wait for the gradients of these parameters, or of all, and hand them out once."""
-        wanted = [parameters is None or pair[0] in parameters for pair in self.gradients]
-        if parameters is None or any(wanted):
-            with internals.profiled("wait_for_gradients"):
-                self.work.wait()
-        pairs = list(zip(self.gradients, wanted, strict=True))
-        self.gradients = [pair for pair, taken in pairs if not taken]
-        return [pair for pair, taken in pairs if taken]
+    def __init__(
+        self,
+        what: str,
+        incoming: Tensor,
+        outgoing: Tensor,
+        splits: Sequence[list[int]],
+        group: dist.ProcessGroup,
+    ) -> None:
+        self._what, self.nbytes = what, outgoing.nbytes
+        self._work = dist.all_to_all_single(incoming, outgoing, splits[0], splits[1], group, True)
+        self.deliveries: list[tuple[Tensor, Tensor]] = []
+
+    def take(self, destinations: set[Tensor] | None = None) -> list[tuple[Tensor, Tensor]]:
+        """Wait for the deliveries to these destinations, or for all, and hand them out once."""
+        wanted = {at for at, _ in self.deliveries} if destinations is None else destinations
+        taken = [pair for pair in self.deliveries if pair[0] in wanted]
+        self.deliveries = [pair for pair in self.deliveries if pair[0] not in wanted]
+        if self._work is not None and (destinations is None or taken):
+            with internals.profiled(f"wait_for_{self._what}"):
+                self._work.wait()
+            self._work = None
+        return taken
 
 
 class Replicas:
@@ -73,81 +99,76 @@ class Replicas:
     The weights' memory can be dropped and filled again under the autograd graph that refers to it.
 
     Attributes:
-        experts: `[ranks, S]`, each spare slot's expert or -1. A row is in rising order.
+        experts: `[ranks, spare slots]`, each slot's expert or -1. A row is in rising order.
+        home: The parameters of each of this rank's own experts.
+        mine: The experts in this rank's filled slots.
         resident: Whether the weights are here or on their way. It is the same on all ranks.
     """
 
     def __init__(
-        self, experts: np.ndarray, home: ByExpert, group: dist.ProcessGroup, held: "Replicas | None"
+        self,
+        experts: np.ndarray,
+        home: list[list[Tensor]],
+        group: dist.ProcessGroup,
+        kept: "Replicas | None",
     ) -> None:
-        """What a rank has among the replicas `held` is copied from there, and not sent again."""
+        """What a rank has among the `kept` replicas is copied from there, and not sent again."""
         self.experts, self.home, self.resident = experts, home, False
-        self._group, self._held = group, held
+        self.mine: list[int] = [expert for expert in experts[group.rank()].tolist() if expert >= 0]
+        self._group, self._kept, self._packing = group, kept, Packing(home[0])
         self._rows: Tensor | None = None
-        self._work: dist.Work | None = None
-        self._copies: list[tuple[int, Tensor]] = []  # rows to fill once the work is done
 
-    @property
-    def mine(self) -> list[int]:
-        """The experts in this rank's filled slots."""
-        return [expert for expert in self.experts[self._group.rank()].tolist() if expert >= 0]
-
-    def traffic(self, slots: np.ndarray | None = None) -> tuple[list[int], list[int], list[int]]:
-        """The local experts for these `slots`, and how many go to and come from each rank."""
-        slots = self.experts >= 0 if slots is None else slots
+    def traffic(self, slots: np.ndarray | bool = True) -> tuple[list[int], list[int], list[int]]:
+        """The local experts for these `slots`, and how many come from and go to each rank."""
+        filled, me = slots & (self.experts >= 0), self._group.rank()
         owner, local = np.divmod(self.experts, len(self.home))
-        me = self._group.rank()
-        outgoing = slots & (owner == me)
-        incoming = np.bincount(owner[me, slots[me]], minlength=len(slots))
-        return local[outgoing].tolist(), outgoing.sum(axis=1).tolist(), incoming.tolist()
+        outgoing = filled & (owner == me)
+        incoming = np.bincount(owner[me, filled[me]], minlength=len(filled))
+        return local[outgoing].tolist(), incoming.tolist(), outgoing.sum(axis=1).tolist()
 
     def send(self) -> int:
         """Start to fill the slots. Returns the bytes that this rank sends."""
-        packing, missing, found = Packing(self.home[0]), self.experts >= 0, {}
         if self._rows is None:
-            self._rows = packing.empty(len(self.mine))
+            self._rows = self._packing.empty(len(self.mine))
         self._rows.untyped_storage().resize_(self._rows.nbytes)
-        incoming = self._rows.data  # autograd must not take a refill for a change
-        if (held := self._held) is not None and held.resident:
-            missing &= (self.experts[:, :, None] != held.experts[:, None]).all(axis=2)
-            found = dict(zip(held.mine, held.wait(), strict=True))
-        local, sent, received = self.traffic(missing)
-        if sum(received) < len(incoming):
-            arrivals = iter(incoming := packing.empty(sum(received)))
-            rows = [found[expert] if expert in found else next(arrivals) for expert in self.mine]
-            self._copies = list(enumerate(rows))
-        outgoing = packing.pack([self.home[expert] for expert in local])
-        self._work = dist.all_to_all_single(incoming, outgoing, received, sent, self._group, True)
+        rows, missing, found = self._rows.data, True, {}  # autograd must not see the refill
+        if (kept := self._kept) is not None and kept.resident:
+            missing = (self.experts[:, :, None] != kept.experts[:, None]).all(axis=2)
+            found = dict(zip(kept.mine, kept.wait(), strict=True))
+        local, *splits = self.traffic(missing)
+        incoming = rows if sum(splits[0]) == len(rows) else self._packing.empty(sum(splits[0]))
+        outgoing = self._packing.pack([p for expert in local for p in self.home[expert]])
+        self._way = Transfer("weights", incoming, outgoing, splits, self._group)
+        if incoming is not rows:
+            arrivals = iter(incoming)
+            sources = [found[expert] if expert in found else next(arrivals) for expert in self.mine]
+            self._way.deliveries = list(zip(rows, sources, strict=True))
         self.resident = True
-        return outgoing.nbytes
+        return self._way.nbytes
 
     def wait(self) -> Tensor:
         """This rank's replicas as rows of bytes."""
         assert self._rows is not None
-        if self._work is not None:
-            with internals.profiled("wait_for_weights"):
-                self._work.wait()
-            for row, weights in self._copies:
-                self._rows.data[row] = weights
-            self._work, self._copies = None, []
+        for row, weights in self._way.take():
+            row.copy_(weights)
         return self._rows.data
+
+    def weights(self) -> list[Tensor]:
+        """The parameters of this rank's replicas in turn."""
+        return [weight.detach() for weight in self._packing.unpack(self.wait())]
 
     def drop(self) -> None:
         if self.resident:
             self.wait().untyped_storage().resize_(0)
             self.resident = False
 
-    def send_home(self, gradients: ByExpert, trainable: list[int]) -> tuple[Return, int]:
-        """Start the return of the parameters with these places. Also gives the bytes sent."""
+    def send_home(self, gradients: list[Tensor], trainable: list[int]) -> Transfer:
+        """Start the return of the parameters with these places, of each replica in turn."""
         packing = Packing([self.home[0][place] for place in trainable])
-        local, received, sent = self.traffic()
-        incoming, outgoing = packing.empty(len(local)), packing.pack(gradients)
-        work = dist.all_to_all_single(incoming, outgoing, received, sent, self._group, True)
-        assert work is not None
-        pairs = [
-            (self.home[expert][place], gradient)
-            for expert, arrived in zip(local, packing.unpack(incoming), strict=True)
-            for place, gradient in zip(trainable, arrived, strict=True)
-            if self.home[expert][place].requires_grad
-        ]
-        return Return(work, pairs), outgoing.nbytes
+        local, *splits = self.traffic()
+        incoming = packing.empty(len(local))
+        way = Transfer("gradients", incoming, packing.pack(gradients), splits[::-1], self._group)
+        parameters = [self.home[expert][place] for expert in local for place in trainable]
+        pairs = zip(parameters, packing.unpack(incoming), strict=True)
+        way.deliveries = [pair for pair in pairs if pair[0].requires_grad]
+        return way

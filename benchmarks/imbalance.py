@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_moe_ext import Config, read_statistics
-from megatron_moe_ext.replica_plan.replicas import as_slots, plan_replicas, share_out, slot_tables
+from megatron_moe_ext.replica_plan.slots import share_out, slot_tables
+from megatron_moe_ext.replica_plan.timed import Costs, plan_for_time
 
 GRANITE = Path(__file__).parents[1] / "tests" / "data" / "granite_routes.npz"
 
@@ -14,10 +15,10 @@ GRANITE = Path(__file__).parents[1] / "tests" / "data" / "granite_routes.npz"
 def _measure(layers: np.ndarray) -> str:
     """`layers` is `[layers, ranks, experts]`: the tokens that each rank sends to each expert."""
     ranks, before, after, seconds = layers.shape[1], [], [], []
+    free, gain = Costs((0,) * ranks, 0, 0, 0), Config().min_balancing_gain
     for counts in layers:
         start = time.perf_counter()
-        replicas = plan_replicas(counts.sum(0), ranks, 1, Config().min_balancing_gain)
-        experts, tokens = as_slots(replicas, ranks, 1)
+        experts, tokens, _ = plan_for_time(counts.sum(0), 1, free, min_gain=gain)
         ranges = share_out(experts, tokens, counts)
         seconds.append(time.perf_counter() - start)
         tables = slot_tables(np.stack([experts] * ranks), ranges, counts)

@@ -1,4 +1,4 @@
-"""The modelled time of a layer's experts under each planner, over that of even routes.
+"""The modelled time of a layer's experts with and without replicas, over that of even routes.
 
 The loads are DeepSeek-R1's. The speeds are assumed: 600 TFLOP/s, 300 GB/s within a node of 8 ranks
 and 45 GB/s between nodes. Only the time to plan is measured.
@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from megatron_moe_ext import read_statistics
-from megatron_moe_ext.replica_plan.replicas import Replica, plan_replicas
 from megatron_moe_ext.replica_plan.timed import Costs, plan_for_time, time_of
 
 NEAR, FAR, RANKS_PER_NODE, TOPK, MICRO_BATCHES = 2000, 13333, 8, 8, 8
@@ -30,16 +29,6 @@ SPREAD = 0.51  # of the log of an expert's share, between Granite's sequences
 def costs_of(ranks: int, ranks_per_node: int, near: float, far: float, window: float) -> Costs:
     nodes = tuple(rank // ranks_per_node for rank in range(ranks))
     return Costs(nodes, round(near), round(far), round(window))
-
-
-def plan(load, *, num_ranks, spares, ranks_per_node, near, far, window) -> list[Replica]:
-    """The time planner, with its result in the token planner's form."""
-    costs = costs_of(num_ranks, ranks_per_node, near, far, window)
-    experts, tokens, _ = plan_for_time(load, spares, costs)
-    return [
-        Replica(int(rank), int(experts[rank, slot]), int(tokens[rank, slot]))
-        for rank, slot in np.argwhere(tokens)
-    ]
 
 
 def _steps(real: np.ndarray, experts: int, ranks: int, tokens: int) -> Iterator[np.ndarray]:
@@ -64,8 +53,7 @@ def _times(step: np.ndarray, costs: Costs, seconds: dict[str, list[float]]) -> l
     for number, load in enumerate(step):
         experts, tokens = np.full((ranks, 1), -1), np.zeros((ranks, 1), dtype=np.int64)
         times[0] += time_of(load, experts, tokens, costs)
-        for rank, expert, count in plan_replicas(load, ranks, 1):
-            experts[rank], tokens[rank] = expert, count
+        experts, tokens, _ = plan_for_time(load, 1, costs_of(ranks, ranks, 0, 0, 0))
         times[1] += time_of(load, experts, tokens, costs)
         experts, tokens, _ = timed("alone", load)
         times[2] += time_of(load, experts, tokens, costs)
