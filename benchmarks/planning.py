@@ -37,7 +37,7 @@ def _rank_ms(counts: np.ndarray, rank: int) -> float:
     """`counts` is `[ranks, layers, experts]`."""
     size, layers, _ = counts.shape
     own = np.arange(rank, layers + -layers % size, size) % layers
-    heard = np.pad(counts[:, own], [(0, 0), (0, 0), (0, 1)], constant_values=FLAG)
+    heard = np.pad(counts[:, own], [(0, 0), (0, 0), (0, 2)], constant_values=FLAG)
     group = SimpleNamespace(size=lambda: size, rank=lambda: rank)
     layer = LayerState(costs_of(size, RANKS_PER_NODE, NEAR, FAR, 0), 0.75 / size, None, True, FLAG)
     arguments = [layer] * layers, counts[rank], None, Config(spare_experts_per_rank=1), group

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from pydantic import ValidationError
 
 from megatron_moe_ext.checks import MAX_LAYERS
 from megatron_moe_ext.cli.output import (
@@ -66,21 +67,28 @@ def partial_source(statistics: Statistics) -> str:
     return partial_load(statistics.counts.sum(0)) if statistics.metrics is None else ""
 
 
-def _job_option(name: str, kind: type, text: str) -> Callable[[Callable], Callable]:
-    flag = f"--{name.replace('_', '-')}"
-    return click.option(flag, type=kind, default=getattr(Job, name), show_default=True, help=text)
+def _flag(name: object) -> str:
+    return f"--{name}".replace("_", "-")
 
 
-def _job(expert_mb: float | None, options: dict[str, Any]) -> Job | None:
-    if expert_mb is not None:
-        return Job(expert_mb, **options)
-    changed = [name for name, value in options.items() if value != getattr(Job, name)]
-    if changed:
+def _job_option(name: str, kind: type, text: str, default: object = None) -> Callable:
+    return click.option(
+        _flag(name), type=kind, help=f"{text} Default: {default or getattr(Job, name)}."
+    )
+
+
+def _job(options: dict[str, Any], recorded: dict[str, int]) -> Job | None:
+    given = {name: value for name, value in options.items() if value is not None}
+    if given and "expert_mb" not in given:
         raise MoeExtError(
-            f"--{changed[0].replace('_', '-')} is for the estimate of what spare slots would "
-            "save. Give --expert-mb too."
+            f"{_flag(min(given))} is for the estimate of what spare slots would save. Give "
+            "--expert-mb too."
         )
-    return None
+    try:
+        return Job(**recorded | given) if given else None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise MoeExtError(f"{_flag(first['loc'][0])}: {first['msg']}.") from None
 
 
 _ESTIMATE_HEADER = (
@@ -105,12 +113,12 @@ def _cells(row: Estimate) -> tuple[object, ...]:
 def _assumed(job: Job) -> str:
     return (
         f"Assumed: micro-batches of {job.tokens_per_rank:,} tokens a rank at top-{job.topk}, "
-        f"{job.micro_batches} a step, alike and with the same replicas.\n"
+        f"{job.micro_batches} a step and all alike, on {job.pp_size} pipeline stage(s).\n"
         f"Links of {job.near_link_mb_s:,.0f} MB/s in a node and {job.far_link_mb_s:,.0f} between "
         f"nodes, and experts at {job.expert_gflops:,.0f} GFLOP/s.\n"
         f"Attention takes {ATTENTION:.0%} of the time of evenly loaded experts, and hides "
         "transfers.\nThe figures cover all layers; the MB sent cover all ranks of an EP group.\n"
-        "To keep that much, replica_memory_mb must also cover the transfers in flight."
+        "Layers that replica_memory_mb has no room for send their replicas in every micro-batch."
     )
 
 
@@ -133,8 +141,10 @@ def _assumed(job: Job) -> str:
 @_job_option("expert_gflops", float, "The speed at which a rank runs experts, in GFLOP/s.")
 @_job_option("ranks_per_node", int, "EP ranks that share a node.")
 @_job_option("tokens_per_rank", int, "A rank's router rows in one micro-batch.")
-@_job_option("topk", int, "Experts that each token chooses.")
+@_job_option("topk", int, "Experts that each token chooses.", "as recorded, or 8")
 @_job_option("micro_batches", int, "Micro-batches in a step. Replicas are kept over them.")
+@_job_option("pp_size", int, "Pipeline stages, which share the layers.", "as recorded, or 1")
+@_job_option("replica_memory_mb", int, "A rank's budget for replicas.", "as recorded, or 2000")
 @json_option
 def command(
     path: Path,
@@ -143,7 +153,6 @@ def command(
     report: Path | None,
     logical_count: Path | None,
     model_layers: int | None,
-    expert_mb: float | None,
     as_json: bool,
     **job_options: Any,
 ) -> None:
@@ -151,8 +160,8 @@ def command(
 
     PATH is a run log, a statistics folder or an SGLang recording.
     """
-    job = _job(expert_mb, job_options)
     statistics = read_source(path, steps, model_layers)
+    job = _job(job_options, statistics.job)
     if doubt := partial_source(statistics):
         if logical_count:
             raise MoeExtError(f"{path}: {doubt} SGLang would plan from them.")

@@ -24,6 +24,7 @@ SCHEDULES = [
     "forward_backward_pipelining_without_interleaving",
     "forward_backward_pipelining_with_interleaving",
 ]
+LAYER_ENTRIES = ["forward", "_te_cuda_graph_replay"]  # a layer with CUDA graphs skips `forward`
 COUNT_FOR_EXPERT_BIAS = "_apply_expert_bias"
 _HOOKS = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
 _DDP_HOOK = "_make_forward_pre_hook"

@@ -17,7 +17,7 @@ from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.mcore.step import Step
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.stats.files import StatisticsWriter, parse_step_range
-from megatron_moe_ext.stats.log import LogWriter
+from megatron_moe_ext.stats.log import BALANCING, LogWriter
 
 _log = logging.getLogger("megatron_moe_ext")
 # Who writes to each path, so that a second model never shares the first one's files.
@@ -44,7 +44,12 @@ class Outputs:
             self._writer = StatisticsWriter(folder, **self._sizes())
         if (folder := self._claim(self._config.run_log_path, "{0.name}/model{1}")) is not None:
             require_writable(folder)
-            self._run_log = LogWriter(folder, **self._sizes())
+            self._run_log = LogWriter(
+                folder,
+                pp_size=self._topology.groups.pp.size(),
+                replica_memory_mb=self._config.replica_memory_mb,
+                **self._sizes(),
+            )
         self.manager = self._new_manager()
 
     def _claim(self, wanted: Path | None, fallback: str) -> Path | None:
@@ -77,7 +82,7 @@ class Outputs:
         causes = {found.cause for found in report.findings}
         self._findings = report.findings + [f for f in self._findings if f.cause not in causes]
         if trained or stopped:
-            self._write_log(report, metrics)
+            self._write_log(report, metrics | {BALANCING: totals.sums["planned"] > 0})
         if not trained:
             return
         if self._topology.is_first_rank:

@@ -132,7 +132,8 @@ class Schedule:
         overrides.wrap(owner, "forward", self._model_forward)
         overrides.wrap(decoder, "forward", self._decoder_forward)
         for position, layer in enumerate(decoder.layers):
-            overrides.wrap(layer, "forward", functools.partial(self._layer_forward, position))
+            for name in filter(functools.partial(hasattr, layer), internals.LAYER_ENTRIES):
+                overrides.wrap(layer, name, functools.partial(self._layer_forward, position))
         if hasattr(owner, "build_schedule_plan"):
             overrides.wrap(owner, "build_schedule_plan", self._build_plan)
 

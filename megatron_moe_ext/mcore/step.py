@@ -38,6 +38,7 @@ _SUMS = [
     "unbalanced",  # imbalances, summed over
     "balanced",
     "layer_calls",
+    "planned",  # forwards for which replicas were considered
     "bytes_sent",
     "stock_time",  # of the experts as the planner models it, and what replicas take off it
     "saving",

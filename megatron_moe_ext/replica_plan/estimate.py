@@ -6,11 +6,15 @@ the share that is saved. It only sets the seconds, the bytes and the memory.
 Shapes: T steps, L MoE layers, E experts.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import replace
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.replica_plan.memory import divide_budget
 from megatron_moe_ext.replica_plan.timed import ASSUMED_SPEEDS, Costs, plan_for_time, stock_time
 
 SPARES = (1, 2, 4)
@@ -18,39 +22,25 @@ SPARES = (1, 2, 4)
 ATTENTION = 0.6
 _MOST_STEPS = 4
 # Wide enough for any real job, and narrow enough that a step's tokens fit in int64.
-_RANGES = {
-    "expert_mb": (0.001, 10**5),
-    "near_link_mb_s": (0.01, 10**8),
-    "far_link_mb_s": (0.01, 10**8),
-    "expert_gflops": (0.01, 10**9),
-    "ranks_per_node": (1, 10**4),
-    "tokens_per_rank": (1, 10**7),
-    "topk": (1, 10**3),
-    "micro_batches": (1, 10**4),
-}
+_Speed = Annotated[float, Field(ge=0.01, le=10**9)]
+_Few = Annotated[int, Field(ge=1, le=10**4)]
+_Many = Annotated[int, Field(ge=1, le=10**6)]
 
 
 @dataclass(frozen=True)
 class Job:
     """A training job and its cluster. Each field is a flag of `moe-ext stats`."""
 
-    expert_mb: float  # as bf16
-    near_link_mb_s: float = ASSUMED_SPEEDS["near_link_mb_s"]
-    far_link_mb_s: float = ASSUMED_SPEEDS["far_link_mb_s"]
-    expert_gflops: float = ASSUMED_SPEEDS["expert_gflops"]
-    ranks_per_node: int = 8
-    tokens_per_rank: int = 4096
-    topk: int = 8
-    micro_batches: int = 8
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, (least, most) = getattr(self, field.name), _RANGES[field.name]
-            if not least <= value <= most:
-                raise MoeExtError(
-                    f"--{field.name.replace('_', '-')} is {value!r:.40}. Give a number from "
-                    f"{least} to {most:,}."
-                )
+    expert_mb: Annotated[float, Field(ge=0.001, le=10**5)]  # as bf16
+    near_link_mb_s: _Speed = ASSUMED_SPEEDS["near_link_mb_s"]
+    far_link_mb_s: _Speed = ASSUMED_SPEEDS["far_link_mb_s"]
+    expert_gflops: _Speed = ASSUMED_SPEEDS["expert_gflops"]
+    ranks_per_node: _Few = 8
+    tokens_per_rank: Annotated[int, Field(ge=1, le=10**7)] = 4096
+    topk: Annotated[int, Field(ge=1, le=10**3)] = 8
+    micro_batches: _Few = 8
+    pp_size: _Few = 1
+    replica_memory_mb: _Many | None = None
 
     def costs(self, num_ranks: int) -> Costs:
         return Costs(
@@ -69,41 +59,60 @@ class Estimate:
     share_saved: float  # of the experts' forward and backward, after transfers
     seconds_saved_per_step: float
     mb_sent_per_step: float  # by the whole EP group: weights out, and gradients of that size back
-    memory_mb_per_rank: float  # if every slot keeps its bf16 weights and an fp32 gradient
+    memory_mb_per_rank: float  # of the replicas that are kept, with their fp32 gradients
 
 
 def estimate(counts: np.ndarray, num_ranks: int, job: Job, min_gain: float = 0.0) -> list[Estimate]:
-    """An estimate for each of `SPARES`, from a few evenly spaced steps of `counts` `[T, L, E]`.
+    """An estimate for each of `SPARES` that the budget allows, from `counts` `[T, L, E]`.
 
     Counts do not show how a step's micro-batches differ, so these are taken to be alike. With
-    replicas kept over them, a step then costs what one large micro-batch would.
+    replicas kept over them, a step then costs what one large micro-batch would. The layers for
+    which a pipeline stage has no room send theirs for each forward and backward.
     """
     _, layers, experts = counts.shape
     if job.topk > experts:
         raise MoeExtError(f"A token cannot choose {job.topk} of {experts} experts. Give --topk.")
     busy = np.flatnonzero(counts.any(axis=(1, 2)))
     steps = busy[np.linspace(0, len(busy) - 1, min(len(busy), _MOST_STEPS), dtype=int)]
-    rows = counts[steps].reshape(-1, experts).astype(np.float64)
-    rows = rows[rows.any(axis=1)]
-    rows /= rows.max(axis=1, keepdims=True)  # so that no sum overflows
-    tokens = job.micro_batches * num_ranks * job.tokens_per_rank * job.topk
-    loads = np.rint(rows / rows.sum(axis=1, keepdims=True) * tokens).astype(np.int64)
+    rows = counts[steps].astype(np.float64)
+    rows /= np.maximum(rows.max(axis=2, keepdims=True), 1e-300)  # so that no sum overflows
+    tokens = num_ranks * job.tokens_per_rank * job.topk
+    loads = tokens * rows / np.maximum(rows.sum(axis=2, keepdims=True), 1)  # of one micro-batch
 
-    costs, sampled = job.costs(num_ranks), max(1, len(steps))
-    stock = sum(int(stock_time(load, costs)) for load in loads)
+    costs, sampled, nbytes = job.costs(num_ranks), max(1, len(steps)), round(job.expert_mb * 1e6)
+    stock = job.micro_batches * sum(float(stock_time(step, costs).sum()) for step in loads)
     token_seconds = job.expert_mb / job.expert_gflops / 1000
-    estimates = []
+    estimates: list[Estimate] = []
     for spares in SPARES:
-        choices = [plan_for_time(load, spares, costs, min_gain=min_gain) for load in loads]
-        saving = sum(choice.saving for choice in choices)
-        replicas = sum(int((choice.experts >= 0).sum()) for choice in choices)
+        try:
+            most, room = divide_budget(
+                job.replica_memory_mb, nbytes, nbytes // 2, spares, num_ranks
+            )
+        except MoeExtError:
+            if estimates:
+                break
+            raise
+        saving = trips = 0
+        for stage in (part for step in loads for part in np.array_split(step, job.pp_size)):
+            free = room
+            for load in stage:
+                size, times, back = (job.micro_batches, 1, 1) if free else (1, job.micro_batches, 2)
+                priced, whole = replace(costs, back=back, max_sent=most), np.rint(load * size)
+                choice = plan_for_time(whole.astype(np.int64), spares, priced, min_gain=min_gain)
+                saving += times * choice.saving
+                trips += times * (1 + back) * int((choice.experts >= 0).sum())
+                free -= bool(free and choice.saving)
         estimates.append(
             Estimate(
                 spare_slots=spares,
                 share_saved=saving / max(1, stock),
-                seconds_saved_per_step=saving * token_seconds / sampled,
-                mb_sent_per_step=replicas * (1 + costs.back) * job.expert_mb / sampled,
-                memory_mb_per_rank=spares * layers * 3 * job.expert_mb,
+                # The stages of a pipeline work side by side.
+                seconds_saved_per_step=saving * token_seconds / sampled / job.pp_size,
+                mb_sent_per_step=trips * job.expert_mb / sampled,
+                memory_mb_per_rank=spares
+                * min(room, -(-layers // job.pp_size))
+                * 3
+                * job.expert_mb,
             )
         )
     return estimates

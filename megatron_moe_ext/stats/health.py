@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from megatron_moe_ext.diagnosis.finding import Finding
-from megatron_moe_ext.stats.log import ALARM
+from megatron_moe_ext.stats.log import ALARM, BALANCING
 from megatron_moe_ext.stats.statistics import Statistics, step_findings
 
 Verdict = Literal["not recorded", "no replay", "alarms", "gaps", "alarms off", "no alarm"]
@@ -152,9 +152,16 @@ def balancing_text(statistics: Statistics) -> str:
         )
     )
     if not sent > 0:
+        planned = metric(statistics, BALANCING)
+        if (planned > 0).any():
+            why = "was on, and found none worth its transfer"
+        elif np.isnan(planned).any():  # format version 1
+            why = "was off, or found none worth its transfer"
+        else:
+            why = "was off"
         return (
-            "No replicas were made: balancing was off, or found none worth its transfer. The "
-            f"imbalance per micro-batch was {before:.3f} on average."
+            f"No replicas were made: balancing {why}. The imbalance per micro-batch was "
+            f"{before:.3f} on average."
         )
     return (
         f"Replicas took the imbalance per micro-batch from {before:.3f} to {after:.3f} on average, "

@@ -28,6 +28,7 @@ from megatron_moe_ext.errors import MoeExtWarning
 LOG_VERSION = 2
 FORMAT, SUFFIX = "megatron-moe-ext log", ".moelog"
 ALARM = "alarm"  # A metric of the log alone: 1 with a finding, else 0, or NaN if not judged.
+BALANCING = "balancing"  # Another: 1 if the step planned replicas, whether or not it made any.
 UNWRITTEN = ".unwritten"  # Ends the name of an empty file that stands for a step still owed.
 BACKLOG_BYTES = 2**28  # How much a writer holds back while the disk fails.
 _MOST_SAMPLES, _NAME_LENGTH = 20, 120
@@ -66,6 +67,8 @@ class LogWriter:
         num_experts: int,
         topk: int,
         ep_size: int,
+        pp_size: int = 1,
+        replica_memory_mb: int | None = None,
     ) -> None:
         self._folder = folder.absolute()
         self._header: dict[str, Any] = {
@@ -77,6 +80,8 @@ class LogWriter:
             "num_experts": num_experts,
             "topk": topk,
             "ep_size": ep_size,
+            "pp_size": pp_size,
+            "replica_memory_mb": replica_memory_mb,
             "count_bytes": 4,
             "findings_bytes": 0,
             "metrics": [],

@@ -30,6 +30,7 @@ from megatron_moe_ext.stats.statistics import Statistics, no_step_in
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
 _MAX_HEADER = 2**20
 _MODEL_KEYS = ("layers", "num_model_layers", "num_experts")
+_JOB_KEYS = ("topk", "pp_size", "replica_memory_mb")
 
 
 class _File:
@@ -98,6 +99,7 @@ def _header(line: bytes) -> dict[str, Any]:
         whole_number("num_experts", header["num_experts"], most=MAX_SLOTS)
         whole_number("ep_size", header["ep_size"])
         whole_number("findings_bytes", header["findings_bytes"], 0, most=2**30)
+        header["job"] = {k: whole_number(k, header[k]) for k in _JOB_KEYS if header.get(k)}
         texts = all(isinstance(text, str) for text in [header["launch"], *header["metrics"]])
         sound = texts and repr(header["count_bytes"]) in ("4", "8")
     except (KeyError, TypeError, MoeExtError):
@@ -213,6 +215,7 @@ def _read(path: Path, places: list[tuple[_File, int]]) -> Statistics:
         layer_missing=shares[1, kept],
         findings=tuple(findings),
         damaged_records=len(places) - len(steps),
+        job=last.header["job"],
     )
 
 

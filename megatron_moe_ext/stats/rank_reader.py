@@ -31,6 +31,8 @@ class _Launch:
         with naming(folder / META):
             self._experts = whole_number("num_experts", meta.get("num_experts"))
             self._own = _own_part(meta)
+            topk = meta.get("num_experts_per_token")
+            self._job = {"topk": whole_number("num_experts_per_token", topk)} if topk else {}
         self.model = self._experts, self._own.get("num_model_layers")
         # The writer adds a step to the list first, so the list may be ahead of the files.
         self.steps = _true_steps(folder / STEPS) if self._own else []
@@ -80,7 +82,7 @@ class _Launch:
                 f"{folder}: no file has the (iteration, layer) {error}. Copy every rank's file."
             ) from None
         steps = tuple(step_of.get(iteration, iteration) for iteration in iterations)
-        return Statistics(counts, steps, tuple(layers), self.model[1], len(files))
+        return Statistics(counts, steps, tuple(layers), self.model[1], len(files), job=self._job)
 
     def _files(self) -> list[Path]:
         files = sorted(self._folder.glob("rank*.safetensors"))

@@ -4,7 +4,7 @@ Shapes: T = steps, L = MoE layers, E = experts.
 """
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,7 @@ class Statistics:
     findings: tuple[tuple[Finding, ...], ...] | None = None  # [T]
     absent_steps: tuple[range, ...] = ()
     damaged_records: int = 0
+    job: dict[str, int] = field(default_factory=dict)  # topk, pp_size, replica_memory_mb
 
     @property
     def row_layers(self) -> tuple[int, ...]:

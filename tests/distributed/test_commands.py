@@ -97,6 +97,7 @@ def test_the_example_config_trains_and_leaves_statistics(tmp_path):
     log = ext.read_statistics(tmp_path / "moe_log")
     assert log.counts.tolist() == counts.tolist()
     assert not any(log.metrics.pop(name).any() for name in [*log.metrics] if "alarm" in name)
+    assert log.metrics.pop("balancing").all()
     for name, values in log.metrics.items():
         assert values.tolist() == [step[name] for step in json.loads(out)["steps"]]
     tokens = sum(len(rollout.token_ids) for rollout in ext.read_rollouts(ROLLOUTS))

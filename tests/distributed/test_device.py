@@ -9,6 +9,7 @@ import torch
 
 import megatron_moe_ext as ext
 from megatron_moe_ext.mcore.convention import Convention
+from megatron_moe_ext.mcore.experts import load
 from megatron_moe_ext.mcore.experts.load import Load
 from megatron_moe_ext.mcore.replicas.dispatch import to_slots
 from tests.support.models import Setup
@@ -18,6 +19,26 @@ from tests.support.models import Setup
 def test_no_host_sync_is_added(spares):
     setup = Setup(ep=2, run=layouts.FULL)
     assert ranks.run(2, checks.added_host_reads, setup, spares) == [{}, {}]
+
+
+def test_a_schedule_with_kept_replicas_reads_one_flag():
+    found = ranks.run(2, checks.added_host_reads, Setup(ep=2), 1, True)
+    assert [counts for counts in found if counts] == [{"_local_scalar_dense": 1}]  # the sender
+
+
+def test_planted_host_tensors_are_caught():
+    def rank():
+        planted = """
+def count(self, micro_batch, layer, routing):
+    routing.index_select(1, torch.arange(2) + 1)
+    torch.from_numpy(np.ones(2)).to(routing.device)
+    stock(self, micro_batch, layer, routing)
+"""
+        exec(planted, scope := vars(load) | {"stock": Load.count})  # as if the plugin had it
+        Load.count = scope["count"]
+        return checks.added_host_reads(Setup(), 0)
+
+    assert ranks.run(1, rank) == [{"host tensor in index_select": 3, "blocking copy": 3}]
 
 
 @pytest.mark.parametrize("read", ["tolist", "cpu", "numpy", "nonzero"])

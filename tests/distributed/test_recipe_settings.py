@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.mcore.replicas import dispatch
 from tests.support.models import Setup
 
 TOKENS = training.UNCHECKED | {"balance_for": "tokens", "spare_experts_per_rank": 1}
@@ -56,6 +57,27 @@ def test_replicas_follow_an_adapter_that_is_switched_off():
         )
 
     ranks.run(2, rank)
+
+
+def test_an_adapter_that_is_switched_off_on_one_rank_stops_every_rank():
+    def switch_off(model):
+        expert = model.decoder.layers[2].mlp.experts.local_experts[0]
+        expert.linear_fc1.enabled = torch.distributed.get_rank() > 0
+
+    def rank():
+        ext.apply_patches(TOKENS)
+        with pytest.raises(ext.MoeExtError, match=r"layer 2: .* after attach"):
+            outcome(Setup(ep=2, change=adapters.per_expert), 1, switch_off)
+
+    ranks.run(2, rank)
+
+
+@pytest.mark.parametrize(("ep", "etp", "most"), [(8, 1, 128), (16, 1, 64), (8, 2, 64)])
+def test_deepeps_slots_are_fewer_between_nodes(ep, etp, most):
+    config = models.TransformerConfig(**Setup(run=layouts.FLEX).settings)
+    dispatch._require_slots(config, most, (0,) * ep, etp)
+    with pytest.raises(ext.MoeExtError, match=f"at most {most} "):
+        dispatch._require_slots(config, most + 1, (0,) * ep, etp)
 
 
 def test_adapters_with_different_scales_get_no_replicas():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.stats.health import balancing_text
 from tests.support.models import Setup
 
 QUIET = training.UNCHECKED | {"spare_experts_per_rank": 1}
@@ -93,6 +94,7 @@ def watching_the_wire(events):
         work = exchange(incoming, outgoing, *args, **kwargs)
         if outgoing.dtype != torch.uint8:
             return work
+        assert args[2] is not parallel_state.get_expert_model_parallel_group()  # the dispatcher's
         events.append(("start", outgoing.nbytes))
         return Work(work)
 
@@ -154,7 +156,35 @@ def test_what_a_kept_slot_holds_is_not_sent_again_for_another_plan():
     assert ranks.run(2, rank) == [3 * 2 * EXPERT_BYTES] * 2
 
 
-@layouts.parametrize({"gpt": Setup(ep=2), "hybrid-model": Setup(ep=2, hybrid=True)})
+def replay_as_a_graph(model):
+    """Megatron then calls another method in place of `forward`."""
+    for layer in model.decoder.layers:
+        layer._should_call_te_cudagraph, layer.cuda_graphs = lambda *_, **__: True, ["captured"]
+        layer._te_cuda_graph_replay = layer.forward
+
+
+def test_a_transfer_that_leaves_late_is_not_priced_as_hidden():
+    def bytes_sent(graphs):
+        model, moe, batches = start(Setup(ep=2), QUIET | SLOW | {"near_link_mb_s": 10})
+        prices = moe._balancer._prices  # a CPU hides nothing, so give it a GPU's window
+        prices.update({layer: (costs, 10.0) for layer, (costs, _) in prices.items()})
+        for layer in model[0].module.decoder.layers if graphs else ():
+            layer.cudagraph_manager = lambda at, args, kw: type(at).forward(at, *args, **kw)
+            layer._should_call_local_cudagraph = lambda *_, **__: True
+        for _ in range(2):
+            training.forward_backward(model, batches[:1], training.replaying(moe))
+        return moe.last_report.metrics()["moe/balancing_bytes_sent"]
+
+    assert ranks.run(2, lambda: [bytes_sent(False), bytes_sent(True)])[0] == [6 * EXPERT_BYTES, 0]
+
+
+@layouts.parametrize(
+    {
+        "gpt": Setup(ep=2),
+        "hybrid-model": Setup(ep=2, hybrid=True),
+        "cuda-graphs": Setup(ep=2, change=replay_as_a_graph),
+    }
+)
 def test_transfers_are_under_way_while_attention_runs(setup):
     def rank():
         model, moe, batches = start(setup, TOKENS)
@@ -263,15 +293,21 @@ def test_wrong_announcements_cost_balance_only():
     ranks.run(2, rank)
 
 
-def test_nothing_is_sent_where_it_cannot_pay():
+@pytest.mark.parametrize(("spares", "said"), [(1, "was on, and found none"), (0, "was off.")])
+def test_nothing_is_sent_where_it_cannot_pay_and_the_log_says_why(spares, said, tmp_path):
     def rank():
-        model, moe, batches = start(Setup(ep=2), QUIET | SLOW | {"near_link_mb_s": 1})
+        config = dict(near_link_mb_s=1, replica_memory_mb=7, run_log_path=tmp_path)
+        config["spare_experts_per_rank"] = spares
+        model, moe, batches = start(Setup(ep=2), QUIET | SLOW | config)
         with moe.step([batch.routes for batch in batches]) as report:
             training.forward_backward(model, batches, training.replaying(moe))
         return report.metrics()
 
     [metrics, _] = ranks.run(2, rank)
     assert metrics["moe/balancing_bytes_sent"] == metrics["moe/balancing_predicted_saving"] == 0
+    log = ext.read_statistics(tmp_path)
+    assert said in balancing_text(log)
+    assert log.job == {"topk": 2, "pp_size": 1, "replica_memory_mb": 7}
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

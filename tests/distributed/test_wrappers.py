@@ -1,5 +1,6 @@
 """What users put on or around the experts, routers and layers."""
 
+import functools
 import warnings
 
 from tests.support import checks, layouts, models, oracle, ranks, training
@@ -131,6 +132,23 @@ def test_experts_changed_after_attach_stop_every_rank(change):
             train(model, moe, setup)
 
     ranks.run(4 if change is hook_on_one_rank else 2, rank, timeout=60)
+
+
+def test_a_forward_that_replaces_ours_stops_every_rank():
+    """As slime's DeepGEMM forward does."""
+
+    def rank():
+        setup = Setup(ep=2)
+        model, layer = build(setup)
+        moe = ext.attach(model, spare_experts_per_rank=1)
+        ours = layer.experts.forward
+        layer.experts.forward = functools.wraps(ours)(lambda *args: ours(*args))
+        train(model, moe, setup)
+        layer.experts.forward = functools.partial(type(layer.experts).forward, layer.experts)
+        with pytest.raises(ext.MoeExtError, match=r"layer 2: .* after attach"):
+            train(model, moe, setup)
+
+    ranks.run(2, rank, timeout=60)
 
 
 def test_hooks_around_the_experts_may_watch():

@@ -1,5 +1,7 @@
 """Checks that run in a rank, on a CPU and on a GPU."""
 
+import sys
+import weakref
 from collections import Counter
 from contextlib import nullcontext
 
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.router_replay import RouterReplayAction
+from torch.utils._pytree import tree_leaves
 
 import megatron_moe_ext as ext
 
@@ -86,39 +89,63 @@ def delivered_imbalance(setup, spares):
     return measured, moe.last_report.metrics()["moe/rank_imbalance"]
 
 
-class _HostReads(torch.utils._python_dispatch.TorchDispatchMode):
-    """Counts the operations that wait for a GPU.
+class _FakeDevice(torch.utils._python_dispatch.TorchDispatchMode):
+    """Counts the operations that wait for a GPU, and those that mix in a tensor from the host.
 
-    Without a GPU, every tensor is taken to be on one, except for the dispatcher's host copies.
+    Without a GPU, every tensor is taken to be on one, but for the dispatcher's host copies and what
+    the plugin makes from numpy or without naming a device.
     """
 
     _WAITING = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "equal", "_unique2")
+    _FACTORIES = ("from_numpy", "as_tensor", "tensor", "arange", "empty", "full", "ones", "zeros")
 
     def __init__(self):
         super().__init__()
-        self.counts, self._host, self._patch = Counter(), {}, pytest.MonkeyPatch()
+        self.counts, self._patch = Counter(), pytest.MonkeyPatch()
+        self._copies, self._made = weakref.WeakSet(), weakref.WeakSet()  # storages on the host
 
     def _count(self, name, tensor):
-        on_host = tensor.untyped_storage().data_ptr() in self._host
+        on_host = any(tensor.untyped_storage() in host for host in (self._copies, self._made))
         self.counts[name] += tensor.is_cuda if torch.cuda.is_available() else not on_host
+
+    def _wrap(self, owner, name, after):
+        stock = getattr(owner, name)
+
+        def wrapped(*args, **kwargs):
+            result = stock(*args, **kwargs)
+            caller = sys._getframe(1).f_globals["__name__"]
+            after(name, result, caller.startswith("megatron_moe_ext.mcore"), args, kwargs)
+            return result
+
+        self._patch.setattr(owner, name, wrapped)
+
+    def _make(self, name, result, ours, args, kwargs):
+        if ours and "device" not in kwargs:
+            self._made.add(result.untyped_storage())
+        elif ours and "tensor" in name:
+            self.counts["blocking copy"] += 1
+
+    def _move(self, name, result, ours, args, kwargs):
+        devices = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.device)]
+        if devices and args[0].untyped_storage() in self._made:
+            self.counts["blocking copy"] += not kwargs.get("non_blocking")
+            self._made.discard(result.untyped_storage())
+
+    def _copy(self, name, result, *_):
+        if isinstance(result, torch.Tensor):
+            self._copies.add(result.untyped_storage())
 
     def __enter__(self):
         # These reach no operator when the tensor is on the CPU.
         for name in ("tolist", "cpu", "numpy"):
-            stock = getattr(torch.Tensor, name)
-
-            def read(tensor, *args, name=name, stock=stock, **kwargs):
-                self._count(name, tensor)
-                return stock(tensor, *args, **kwargs)
-
-            self._patch.setattr(torch.Tensor, name, read)
-
-        def to_host(tensor, stock=token_dispatcher.maybe_move_tensor_to_cpu, **kwargs):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_cuda:
-                self._host[tensor.untyped_storage().data_ptr()] = tensor
-            return stock(tensor, **kwargs)
-
-        self._patch.setattr(token_dispatcher, "maybe_move_tensor_to_cpu", to_host)
+            self._wrap(
+                torch.Tensor, name, lambda name, _, __, args, ___: self._count(name, args[0])
+            )
+        if not torch.cuda.is_available():
+            for name in self._FACTORIES:
+                self._wrap(torch, name, self._make)
+            self._wrap(torch.Tensor, "to", self._move)
+            self._wrap(token_dispatcher, "maybe_move_tensor_to_cpu", self._copy)
         return super().__enter__()
 
     def __exit__(self, *error):
@@ -132,21 +159,36 @@ class _HostReads(torch.utils._python_dispatch.TorchDispatchMode):
         to_host = name == "_to_copy" and args[0].is_cuda and not result.is_cuda
         if name in self._WAITING or masks or to_host:
             self._count(name, args[0])
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.ndim]
+        places = {tensor.untyped_storage() in self._made for tensor in tensors}
+        self.counts[f"host tensor in {name}"] += len(places) > 1
+        if places == {True} and isinstance(result, torch.Tensor):
+            self._made.add(result.untyped_storage())
         return result
 
 
-def added_host_reads(setup, spares):
-    """How many more reads a replayed, counted forward and backward makes than a stock one."""
-    [model] = models.build(setup)
-    batch = training.micro_batches(training.samples(setup), setup)[0]
-    with _HostReads() as stock:
-        model(**batch.inputs).sum().backward()
+def added_host_reads(setup, spares, scheduled=False):
+    """How many more waits and strays a replayed, counted step has than a stock one."""
+    model = models.with_ddp(models.build(setup), setup)
+    batches = training.micro_batches(training.samples(setup), setup)
+
+    def train(routing):
+        if scheduled:
+            return training.forward_backward(model, batches, routing)
+        with routing(batches[0], None):
+            output = model[0](**batches[0].inputs)
+        return output.sum().backward()
+
+    with _FakeDevice() as stock:
+        train(lambda *_: nullcontext())
     ext.apply_patches(layouts.SPEEDS)
     moe = ext.attach(model, spare_experts_per_rank=spares)
-    with torch.no_grad(), moe.live(batch.samples):  # the first batch settles the side of padding
-        model(**batch.inputs)
-    with pytest.raises(ext.FindingError), moe.step(), _HostReads() as plugin:
-        with moe.replay(batch.routes):
-            output = model(**batch.inputs)
-        output.sum().backward()
+    with (
+        torch.no_grad(),
+        moe.live(batches[0].samples),
+    ):  # the first batch settles the padding's side
+        model[0](**batches[0].inputs)
+    with pytest.raises(ext.FindingError), moe.step() as report, _FakeDevice() as plugin:
+        train(training.replaying(moe))
+    assert bool(report.metrics()["moe/balancing_bytes_sent"]) == bool(spares)
     return dict(plugin.counts - stock.counts)

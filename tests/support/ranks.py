@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_moe_ext import cpu
-from tests.support import deep_ep
+from tests.support import deep_ep, transport
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 GPUS = torch.cuda.device_count()
@@ -72,6 +72,8 @@ def _rank(rank, world, folder, gpu, timeout, function, args):
             if world > GPUS:  # NCCL lets ranks share a GPU if it takes them for separate hosts
                 os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
             torch.cuda.set_device(rank % GPUS)
+        else:
+            transport.enforce()
         dist.init_process_group(
             "nccl" if gpu else "gloo",
             store=dist.FileStore(str(folder / "store"), world),

@@ -6,6 +6,8 @@ from click.testing import CliRunner
 
 from megatron_moe_ext.cli import main
 from megatron_moe_ext.replica_plan.estimate import Job, estimate
+from megatron_moe_ext.stats.log import LogWriter
+from tests.support.data import DATA
 
 # Two layers of four experts. At EP 2 the first has all its tokens on one rank.
 COUNTS = np.array([[[7, 0, 0, 0], [3, 3, 3, 3]]])
@@ -28,6 +30,36 @@ def test_a_case_small_enough_to_work_out():
         assert row.share_saved == pytest.approx(5600 / 18000, rel=0.01)
         assert row.seconds_saved_per_step == pytest.approx(0.056, rel=0.01)
         assert (row.mb_sent_per_step, row.memory_mb_per_rank) == (20, 60 * row.spare_slots)
+
+
+def test_layers_without_room_send_in_every_micro_batch_unless_stages_share_them():
+    # Of 100 MB, transfers take 70 and one layer's kept replica 30. The other layer pays 400 on the
+    # way out, and 800 for its weights and gradient in backward, to save 3000 in a micro-batch.
+    counts, job = np.array([[[7, 0, 0, 0]] * 2]), SMALL | dict(near_link_mb_s=1000)
+    [one], [two] = (
+        estimate(counts, 2, Job(10, replica_memory_mb=100, pp_size=pp, **job)) for pp in (1, 2)
+    )
+    assert one.share_saved == pytest.approx((5600 + 2 * 1800) / 24000, rel=0.01)
+    assert two.share_saved == pytest.approx(2 * 5600 / 24000, rel=0.01)
+    assert two.seconds_saved_per_step == pytest.approx(0.056, rel=0.01)
+    assert [(row.mb_sent_per_step, row.memory_mb_per_rank) for row in (one, two)] == [
+        (80, 30),
+        (40, 30),
+    ]
+
+
+def test_the_job_is_the_recorded_one_unless_a_flag_differs(tmp_path):
+    sizes = dict(layers=[0, 1], num_model_layers=2, num_experts=4, ep_size=2)
+    recorded = dict(topk=3, pp_size=2, replica_memory_mb=100)
+    LogWriter(tmp_path, **sizes, **recorded).write(0, COUNTS[0], {}, np.ones(2), np.zeros(2))
+
+    def assumed(path, *flags):
+        result = CliRunner().invoke(main, ["stats", str(path), "--expert-mb=10", "--json", *flags])
+        return json.loads(result.stdout)["modelled_savings"]["assumed"]
+
+    assert assumed(tmp_path).items() >= recorded.items()
+    assert assumed(tmp_path, "--topk=1")["topk"] == 1
+    assert assumed(DATA / "statistics_v1")["topk"] == 2
 
 
 def test_only_the_shares_of_busy_steps_matter_and_the_size_cancels():

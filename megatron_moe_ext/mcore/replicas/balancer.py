@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import weakref
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,7 @@ class Plans(Part):
 
     def __init__(self, balancer: "Balancer") -> None:
         self._balancer = weakref.proxy(balancer)  # which holds the model's modules
+        self._early: set[int] = set()
 
     def begin(self, micro_batch: MicroBatch) -> None:
         with internals.profiled("plan_replicas"):
@@ -41,9 +43,14 @@ class Plans(Part):
         """Weights leave before a layer's attention, so that they travel while it runs."""
         for place in micro_batch.places:
             # A recompute goes through the layers backwards.
-            early = place.sends_at == position and not micro_batch.finished
+            if early := place.sends_at == position and not micro_batch.finished:
+                self._early.add(place.ordinal)
             if (early or place.position == position) and place.ordinal in self.by_layer:
                 self._balancer.layers[place.ordinal].experts.send(self.by_layer[place.ordinal])
+
+    def finish(self, micro_batch: MicroBatch) -> None:
+        for ordinal in self.by_layer:
+            self._balancer.late[ordinal, micro_batch.training] = ordinal not in self._early
 
 
 class Balancer:
@@ -52,7 +59,8 @@ class Balancer:
     def __init__(self, chunks: Sequence[Chunk], topology: Topology, config: Config) -> None:
         self._config, groups = config, topology.groups
         self.forecast = plan.Forecast(topology.shape)
-        self._links = groups.ep
+        # NCCL runs a group's operations in order, so the dispatcher's would wait for a transfer.
+        self._links = transfer.own_group(groups.ep)
         # Expert-TP ranks pool their tokens, so they need one plan. It goes over gloo, so as not to
         # wait for the GPU, unless the job has turned gloo off.
         self._hosts, self._on_host = groups.tp_ep, dist.get_backend(groups.tp_ep) == "gloo"
@@ -70,6 +78,9 @@ class Balancer:
         experts = {ordinal: layer.experts.home[0] for ordinal, layer in self.layers.items()}
         self._prices, room = costs.price(experts, chunks, topology, config, nodes, self._links)
         self._pool = Pool(room)
+        # By layer and training: whether the last forward went around `before_layer`, as a CUDA
+        # graph may. Attention then hides nothing.
+        self.late: dict[tuple[int, bool], bool] = {}
         self._run: Run | None = None
         self._started: set[int] = set()  # chunks that have had a forward in this run
 
@@ -93,19 +104,20 @@ class Balancer:
 
     def _join(self, run: Run, step: Step | None) -> None:
         """Replicas are kept within a schedule and no longer, as nothing writes weights in one."""
+        complete = functools.partial(self._pool.complete, torch.cuda.current_stream())
 
         def end(failed: bool) -> None:
             self._run, self._started, self._pool.defers = None, set(), False
             if failed:
                 return self._pool.reset()
-            self._pool.complete()
+            complete()
             if self._pool.clear():
                 if step is None:
                     raise MoeExtError(_STALE)
                 step.error = step.error or _STALE
 
         self._run, self._pool.defers = run, True
-        run.before_reduce.append(self._pool.complete)
+        run.before_reduce.append(complete)
         run.at_end.append(end)
 
     def plans_for(self, micro_batch: MicroBatch) -> dict[int, Plan]:
@@ -134,7 +146,7 @@ class Balancer:
                 micro_batch.fail(self.layers[ordinal].original.changed_message)
                 return {ordinal: Plan(ordinal) for ordinal in ordinals}
         if micro_batch.tally is not None:
-            micro_batch.tally.add(**times)
+            micro_batch.tally.add(planned=1, **times)
         on_device = micro_batch.on_device(tables) if experts.max() >= 0 else None
         plans, below = {}, None
         for row, (ordinal, flag) in enumerate(zip(ordinals, flags, strict=True)):
@@ -166,7 +178,9 @@ class Balancer:
             if not micro_batch.has_backward:
                 price = dataclasses.replace(price, passes=1)
             held = kept.replicas.experts if kept and run else None
-            states.append(plan.LayerState(price, window, held, free > 0, flags))
+            window *= not self.late.get((ordinal, micro_batch.training))
+            traits = zlib.crc32(repr(layer.original.traits()).encode())
+            states.append(plan.LayerState(price, window, held, free > 0, flags, traits))
             free -= held is None
         return states
 

@@ -5,9 +5,13 @@ The router, its bias and its losses come before this, so they stay logical.
 Shapes: R router rows, E experts, P = EP ranks * (n + S) slots.
 """
 
+import functools
+import inspect
+import operator
 import os
 import weakref
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -49,10 +53,11 @@ def _backend(config: TransformerConfig) -> str:
 def _require_slots(config: TransformerConfig, slots: int, nodes: tuple[int, ...], etp: int) -> None:
     domain = os.environ.get("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN")
     sharing = min(int(domain), len(nodes) * etp) if domain else nodes.count(nodes[0]) * etp
+    most = 128 if len(nodes) * etp <= 8 else 64  # its kernels between nodes take 512 for 8 ranks
     if _backend(config) == "hybridep" and slots * sharing % 4:
         problem = f"HybridEP needs a multiple of 4 on the {sharing} ranks of an NVLink domain"
-    elif _backend(config) == "deepep" and slots > 128:
-        problem = "DeepEP takes at most 128"
+    elif _backend(config) == "deepep" and slots > most:
+        problem = f"DeepEP takes at most {most} on {len(nodes) * etp} ranks"
     else:
         return
     raise MoeExtError(f"spare_experts_per_rank makes {slots} slots per rank, but {problem}.")
@@ -96,7 +101,14 @@ class Dispatch:
         self._handed: list[object] = []  # what is on its way between dispatcher and experts
 
     def has_changed(self) -> bool:
-        return self._layer.token_dispatcher is not self._dispatcher or self.original.has_changed()
+        """A later wrapper may stand around one of ours, but not in its place."""
+        replaced = any(
+            inspect.unwrap(getattr(owner, name), stop=functools.partial(operator.is_, ours))
+            is not ours
+            for owner, name, ours in self._wrappers
+        )
+        swapped = self._layer.token_dispatcher is not self._dispatcher
+        return replaced or swapped or self.original.has_changed()
 
     def install(
         self,
@@ -107,10 +119,15 @@ class Dispatch:
     ) -> None:
         self._current, self._plans, self.experts.pool = current, plans, pool
         overrides.set(self._layer, "token_dispatcher", self._dispatcher)
-        overrides.wrap(self._dispatcher, "dispatch_preprocess", self._before_dispatch)
-        overrides.wrap(self._dispatcher, "dispatch_postprocess", self._after_dispatch)
-        overrides.wrap(self.experts.module, "forward", self._compute)
-        overrides.wrap(self._dispatcher, "combine_preprocess", self._before_combine)
+        self._wrappers = []
+        for owner, name, wrapper in [
+            (self._dispatcher, "dispatch_preprocess", self._before_dispatch),
+            (self._dispatcher, "dispatch_postprocess", self._after_dispatch),
+            (self.experts.module, "forward", self._compute),
+            (self._dispatcher, "combine_preprocess", self._before_combine),
+        ]:
+            overrides.wrap(owner, name, cast(Callable[..., object], wrapper))
+            self._wrappers.append((owner, name, getattr(owner, name)))
 
     def _replicated(self) -> MicroBatch | None:
         """The current micro-batch, if it has replicas in this layer."""

@@ -14,6 +14,7 @@ from megatron_moe_ext.mcore.model import Topology, gather_objects
 
 # The expert's number in a parameter name of SequentialMLP, then of TEGroupedMLP.
 _EXPERT = re.compile(r"(?<=^local_experts\.)\d+|(?:(?<=\.weight)|(?<=\.bias))\d+$")
+_ADAPTER_SETTING = re.compile("scal|alpha|adapter|^enabled$")
 _MOST_PARAMETERS = 59  # of one expert: ranks exchange a bit for each
 # What is around the whole module sees the replicas' tokens too. `Dispatch` watches that.
 _AROUND = [("experts", kind) for kind in ("a hook", "its own forward", "its own __getstate__")]
@@ -74,7 +75,8 @@ class Original:
         self._layer, self._adapted, self.number = layer, adapted, layer.layer_number - 1
         self.changed_message = (
             f"Balancing cannot replicate the experts of layer {self.number}: their parameters, "
-            "modules, hooks or dispatcher were changed after attach(). Attach last."
+            "modules, hooks, forward or dispatcher were changed after attach(). Attach last, or "
+            "set spare_experts_per_rank=0."
         )
         self.kinds = {
             tuple(f"{_EXPERT.sub('', name, 1)} {p.dtype} {p.shape}" for name, p in expert.items())
@@ -98,7 +100,7 @@ class Original:
     def has_changed(self) -> bool:
         return self._state() != self._attached
 
-    def traits(self) -> set[tuple[str, str]]:
+    def traits(self) -> list[tuple[str, str]]:
         """With adapters, each module's name and what must be alike in all experts of all ranks."""
         experts = self._layer.experts
 
@@ -107,13 +109,13 @@ class Original:
                 key: value
                 for key, value in vars(module).items()
                 if isinstance(value, float)
-                or (isinstance(value, int | dict) and re.search("scal|alpha", key))
+                or (isinstance(value, int | dict) and _ADAPTER_SETTING.search(key))
             }
             own_config = vars(module).get("config", experts.config) is not experts.config
             return repr((type(module).__qualname__, own_config, numbers))
 
         modules = experts.named_modules(prefix="experts") if self._adapted else ()
-        return {(re.sub(r"(?<=local_experts\.)\d+", "N", name), describe(m)) for name, m in modules}
+        return [(re.sub(r"(?<=local_experts\.)\d+", "N", name), describe(m)) for name, m in modules]
 
 
 def exact_layers(layers: dict[int, Original], topology: Topology) -> list[int]:

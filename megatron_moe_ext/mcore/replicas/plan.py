@@ -80,13 +80,14 @@ class Forecast:
 
 
 class LayerState(NamedTuple):
-    """One layer before it is planned. Ranks differ only in `flags`."""
+    """One layer before it is planned. Ranks share what they differ in: `flags` and `traits`."""
 
     costs: Costs
     window_per_token: float  # what attention hides, for each token of the layer's load
     kept: np.ndarray | None  # [ranks, S]: the experts of its kept replicas
     has_room: bool  # whether new replicas will stay until they are no longer needed
     flags: int
+    traits: int = 0  # a checksum of what must be alike on all ranks
 
 
 def plan_layers(
@@ -113,14 +114,15 @@ def plan_layers(
         padded[: len(layers)] = by_layer
         return exchange(padded.reshape(-1, size, *padded.shape[1:]).swapaxes(0, 1)).swapaxes(0, 1)
 
-    heard = deal(np.column_stack([counts, [layer.flags for layer in layers]]))
+    heard = deal(np.column_stack([counts, [(layer.flags, layer.traits) for layer in layers]]))
     if ahead is not None:
         samples = deal(ahead[0]).sum(axis=1)[:, np.arange(ahead[1]) * ahead[0].shape[1] // ahead[1]]
     # For each rank and own layer: the flags, and each slot's expert, start and stop.
     told = np.zeros((size, len(heard), 1 + 3 * slots[0] * slots[1]), dtype=np.int64)
     times = dict(stock_time=0, saving=0)
     for own, layer in enumerate(layers[group.rank() :: size]):
-        by_source, flags = heard[own, :, :-1], int(np.bitwise_or.reduce(heard[own, :, -1]))
+        by_source, (said, traits) = heard[own, :, :-2], heard[own, :, -2:].T
+        flags = int(np.bitwise_or.reduce(said)) | CHANGED * (len(set(traits)) > 1)
         load, later = by_source.sum(axis=0), None
         if ahead is not None and samples[own].any():
             later = np.vstack([load, samples[own, 1:]])

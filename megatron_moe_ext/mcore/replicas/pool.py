@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from megatron_moe_ext.mcore import internals
-from megatron_moe_ext.mcore.replicas.transfer import Replicas, Transfer
+from megatron_moe_ext.mcore.replicas.transfer import Replicas, Transfer, add_to_main_grad, on_stream
 from megatron_moe_ext.replica_plan.memory import TRANSIENT_LAYERS
 
 
@@ -151,12 +151,15 @@ class Pool:
     def _deliver(self, parameters: set[Tensor] | None = None) -> None:
         """Not before the home experts' own backward, which may overwrite `main_grad`."""
         for parameter, gradient in self._returning.take(parameters) if self._returning else ():
-            parameter.main_grad.add_(gradient)  # type: ignore[attr-defined]
+            add_to_main_grad(parameter, gradient)
 
-    def complete(self, parameters: set[Tensor] | None = None) -> None:
-        """Complete the `main_grad` of these parameters, or of all."""
-        for layer, kept in self.kept.items():
-            home = (parameter for expert in kept.replicas.home for parameter in expert)
-            if kept.sums is not None and (parameters is None or not parameters.isdisjoint(home)):
-                self.return_sums(layer)
-        self._deliver(parameters)
+    def complete(self, stream: torch.cuda.Stream, parameters: set[Tensor] | None = None) -> None:
+        """Complete the `main_grad` of these parameters, or of all. The experts run on `stream`."""
+        with on_stream(stream):
+            for layer, kept in self.kept.items():
+                home = (parameter for expert in kept.replicas.home for parameter in expert)
+                if kept.sums is not None and (
+                    parameters is None or not parameters.isdisjoint(home)
+                ):
+                    self.return_sums(layer)
+            self._deliver(parameters)

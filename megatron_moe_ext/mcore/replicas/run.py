@@ -24,6 +24,7 @@ from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.model import ConfigView
 from megatron_moe_ext.mcore.replicas.exactness import by_expert
 from megatron_moe_ext.mcore.replicas.pool import Plan, Pool
+from megatron_moe_ext.mcore.replicas.transfer import add_to_main_grad, watch_accumulation
 
 Output = tuple[Tensor, Tensor | None]
 # A replica's weights have no main_grad, and Transformer Engine must not keep their FP8 form.
@@ -134,6 +135,8 @@ class Experts:
             # DDP reduces a bucket once its gradients are complete, and expert-DP peers have other
             # plans. So every home gradient waits for this node, and views release them in order.
             own = list(dict.fromkeys(p for expert in self.home for p in expert if p.requires_grad))
+            for parameter in own[:1]:
+                watch_accumulation(parameter)
             tokens = _Join.apply(plan, own, anchor, tokens, *(p.view_as(p) for p in own))
         output, bias = compute(tokens, home_counts, probs)
         if replicas or (plan.last and plan.layer in pool.kept):
@@ -197,7 +200,7 @@ class _Join(torch.autograd.Function):
         for parameter, gradient in ctx.plan.returning.take() if ctx.plan.returning else ():
             # With gradient accumulation fusion, DDP throws `.grad` away.
             if getattr(parameter, "grad_added_to_main_grad", False):
-                parameter.main_grad.add_(gradient)
+                add_to_main_grad(parameter, gradient)
             else:
                 sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient
         return None, None, None, for_tokens, *map(sums.get, ctx.own)

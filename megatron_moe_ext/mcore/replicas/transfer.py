@@ -2,21 +2,55 @@
 
 Each transfer is one all-to-all over the EP ranks, so all of them must start the same ones in the
 same order. Waiting for one is a rank's own affair.
+
+The rule for streams: buffers are made, awaited, read and freed on the stream that runs the experts,
+and a `Transfer` holds them until it is awaited. A wait orders no other stream, and freed memory
+goes straight back to the stream that made it. So a caller on another stream, as DDP's gradient hook
+may be, comes in through `on_stream`. And as that hook adds to `main_grad` on its own stream, every
+addition of ours goes through `add_to_main_grad`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import gather_objects
 
 _ALIGNMENT = 16  # bytes, for the matrix kernels
+_accumulating: set[torch.cuda.Stream] = set()  # the streams on which DDP's hooks have run
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Run on `stream`, after the caller's earlier work and before its later work."""
+    stream.wait_stream(caller := torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    caller.wait_stream(stream)
+
+
+def watch_accumulation(parameter: Tensor) -> None:
+    """Learn on which stream autograd hands this parameter's gradient to DDP."""
+    node = get_gradient_edge(parameter).node
+    if __name__ not in (marks := cast(dict, node.metadata)):
+        marks[__name__] = node.register_prehook(
+            lambda _: _accumulating.add(torch.cuda.current_stream())
+        )
+
+
+def add_to_main_grad(parameter: Tensor, gradient: Tensor) -> None:
+    for stream in _accumulating:
+        torch.cuda.current_stream().wait_stream(stream)
+    parameter.main_grad.add_(gradient)  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -77,7 +111,7 @@ class Transfer:
         splits: Sequence[list[int]],
         group: dist.ProcessGroup,
     ) -> None:
-        self._what, self.nbytes = what, outgoing.nbytes
+        self._what, self.nbytes, self._buffers = what, outgoing.nbytes, [incoming, outgoing]
         self._work = dist.all_to_all_single(incoming, outgoing, splits[0], splits[1], group, True)
         self.deliveries: list[tuple[Tensor, Tensor]] = []
 
@@ -89,7 +123,7 @@ class Transfer:
         if self._work is not None and (destinations is None or taken):
             with internals.profiled(f"wait_for_{self._what}"):
                 self._work.wait()
-            self._work = None
+            self._work, self._buffers = None, []
         return taken
 
 
