@@ -1,14 +1,18 @@
 """`plan_placement` beside the planners of vLLM and SGLang, and warm beside cold."""
 
 import time
+import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from benchmarks.peers import only_modules, unpacked
+from megatron_moe_ext.placement.dispatch import Rule
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.placement.planner import plan_placement
 from megatron_moe_ext.stats.reader import read_statistics
@@ -35,28 +39,34 @@ def run(loads: Path, peers: Path) -> list[tuple[str, str]]:
             unpacked("vllm", "0.35.0", peers), f"{policy}.abstract", f"{policy}.default"
         ) as (abstract, default),
         only_modules(
-            unpacked("sglang", "1.0.1", peers), "sglang.srt.eplb.eplb_algorithms.deepseek"
-        ) as (deepseek,),
+            unpacked("sglang", "1.0.1", peers),
+            "sglang.srt.eplb.eplb_algorithms.deepseek",
+            "sglang.srt.eplb.expert_location",
+        ) as (deepseek, location),
     ):
         planners = {"ours": _ours, "vLLM": _vllm(abstract, default), "SGLang": _sglang(deepseek)}
         # On a busy machine torch's threads wait for each other, which would slow only the peers.
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            return _figures(planners, short, long)
+            dispatched = _dispatched(location, planners["SGLang"], long, short)
+            return [*dispatched, *_figures(planners, short, long)]
         finally:
             torch.set_num_threads(threads)
 
 
-def _ours(load: np.ndarray, old: np.ndarray | None, sizes: Sizes) -> np.ndarray:
+def _ours(
+    load: np.ndarray, old: np.ndarray | None, sizes: Sizes, dispatch: Rule = "even"
+) -> np.ndarray:
     previous = None if old is None else Placement(old, num_ranks=sizes.ranks)
     return plan_placement(
         load,
         num_ranks=sizes.ranks,
         num_slots=sizes.slots,
-        num_nodes=sizes.nodes,
+        num_nodes=sizes.nodes if sizes.groups > 1 else None,
         num_groups=sizes.groups,
         previous=previous,
+        dispatch=dispatch,
     ).slot_to_expert
 
 
@@ -79,6 +89,56 @@ def _sglang(deepseek: Any) -> Planner:
         return tables[0].numpy()
 
     return plan
+
+
+def _dispatched(
+    location: Any, theirs: Planner, load: np.ndarray, unseen: np.ndarray
+) -> Iterator[tuple[str, str]]:
+    """Plans for `load` as SGLang dispatches them, under it and under the `unseen` one."""
+    for sizes in R1, Sizes(64, 320):
+        start = _ours(unseen, None, sizes, "sglang")
+        planners = {
+            "ours": partial(_ours, load, None, sizes, "sglang"),
+            "ours, warm from r1_1k1k": partial(_ours, load, start, sizes, "sglang"),
+            "SGLang": partial(theirs, load, None, sizes),
+        }
+        for name, plan in planners.items():
+            seconds = min(timeit.repeat(plan, timer=time.process_time, repeat=3, number=1))
+            table = plan()
+            shares = _shares(location, table, sizes.ranks, load.shape[1])
+            seen, other = (
+                _busiest(np.take_along_axis(tokens, table, 1) * shares, sizes.ranks)
+                for tokens in (load, unseen)
+            )
+            printed = Placement(table, num_ranks=sizes.ranks).imbalance(load).mean()
+            yield (
+                f"Dispatched, r1_8k1k at EP {sizes.ranks} with {sizes.slots} slots: {name}",
+                f"imbalance {seen:.4f}, printed {printed:.4f}, under r1_1k1k {other:.4f}, "
+                f"{(table != start).mean():.1%} of slots differ from our plan for r1_1k1k, "
+                f"{seconds * 1000:.0f} ms",
+            )
+
+
+def _shares(location: Any, table: np.ndarray, ranks: int, experts: int) -> np.ndarray:
+    """Each slot's share of its expert's tokens, by SGLang's own candidates for each rank.
+
+    Its dynamic dispatch draws evenly among them.
+    """
+    location.get_parallel = lambda: SimpleNamespace(ep_size=ranks, nnodes=ranks // 8)
+    location._prefer_same_node_experts = lambda: True  # False only under elastic EP.
+    shares = np.zeros(table.shape)
+    for rank in range(ranks):
+        slots = location._compute_logical_to_all_physical_map(
+            torch.from_numpy(table.copy()), experts, ranks, rank
+        ).numpy()
+        layer, expert, _ = found = np.nonzero(slots >= 0)
+        shares[layer, slots[found]] += 1 / (slots >= 0).sum(2)[layer, expert] / ranks
+    return shares
+
+
+def _busiest(by_slot: np.ndarray, ranks: int) -> float:
+    by_rank = by_slot.reshape(len(by_slot), ranks, -1).sum(2)
+    return float(np.mean(by_rank.max(1) / by_rank.mean(1)))
 
 
 def _figures(
@@ -118,7 +178,7 @@ def _case(
         runs["cold"] = _ours, None
     tables, seconds = {}, dict.fromkeys(runs, np.inf)
     # In turns, so that a busy moment on the machine slows all planners alike.
-    for _ in range(5 if sizes == WIDE else 30):
+    for _ in range(2 if sizes == WIDE else 5):
         for name, (plan, old) in runs.items():
             start = time.process_time()
             tables[name] = plan(load, old, sizes)
@@ -139,11 +199,10 @@ def _case(
 
 def _imbalance(table: np.ndarray, load: np.ndarray, ranks: int) -> float:
     """Computed here, so that a fault in the package cannot flatter it."""
-    ratios = []
-    for slots, tokens in zip(table, load, strict=True):
-        by_rank = (tokens / np.bincount(slots))[slots].reshape(ranks, -1).sum(1)
-        ratios.append(by_rank.max() / by_rank.mean())
-    return float(np.mean(ratios))
+    shares = [
+        (tokens / np.bincount(slots))[slots] for slots, tokens in zip(table, load, strict=True)
+    ]
+    return _busiest(np.array(shares), ranks)
 
 
 def _duplicates(table: np.ndarray, ranks: int) -> int:

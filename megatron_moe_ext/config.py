@@ -12,6 +12,7 @@ from megatron_moe_ext.diagnosis.finding import Cause
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import local_path
 from megatron_moe_ext.placement.cluster import check_groups
+from megatron_moe_ext.placement.dispatch import Rule
 from megatron_moe_ext.settings import KNOWN_KEYS_ONLY, Count, LocalPath, Share, Size, load_settings
 from megatron_moe_ext.stats.files import parse_step_range
 
@@ -27,6 +28,8 @@ class PlacementConfig:
     interval: Size = 10
     path: LocalPath | None = None
     format: Literal["sglang", "trtllm", "ascend", "fastdeploy"] = "sglang"
+    dispatch: Rule | None = None
+    tp_size: Size = 1
 
     def __post_init__(self) -> None:
         check_groups(self.num_groups, self.num_nodes)

@@ -1,11 +1,11 @@
 """`moe-ext plan`: a placement for an inference engine, from recorded load."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import click
 import numpy as np
@@ -29,7 +29,8 @@ from megatron_moe_ext.cli.stats import (
 )
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.loads import model_load, peak_over_mean
-from megatron_moe_ext.placement.formats import FORMATS, read_contents, writer_for
+from megatron_moe_ext.placement.dispatch import Dispatch, Rule
+from megatron_moe_ext.placement.formats import FORMATS, read_contents, rule_for, writer_for
 from megatron_moe_ext.placement.placement import Placement, from_contents
 from megatron_moe_ext.placement.planner import plan_placement
 from megatron_moe_ext.stats.health import lacking_text
@@ -48,8 +49,14 @@ _COUNT = click.IntRange(min=1)
     type=click.IntRange(1, MAX_SLOTS),
     help="Slots on all ranks together. Default: the fewest.",
 )
-@click.option("--nodes", type=_COUNT, help="Nodes that the ranks are spread over.")
+@click.option("--nodes", type=_COUNT, help="The engine's nodes. Default: 8 ranks on each.")
 @click.option("--groups", type=_COUNT, default=1, help="Expert groups; each stays on one node.")
+@click.option(
+    "--dispatch",
+    type=click.Choice(get_args(Rule)),
+    help="How the engine picks a replica. Default: as the engine of --format does.",
+)
+@click.option("--tp-size", type=_COUNT, default=1, help="vllm-ascend's tensor parallel size.")
 @click.option("--previous", type=PATH, help="A placement in any format. Few of its slots move.")
 @steps_option
 @click.option(
@@ -82,6 +89,8 @@ def command(
     slots: int | None,
     nodes: int | None,
     groups: int,
+    dispatch: Rule | None,
+    tp_size: int,
     previous: Path | None,
     steps: str | None,
     layers: str | None,
@@ -98,6 +107,8 @@ def command(
     """
     protect_input(source, output)
     engine = writer_for(output, format)
+    with _in_flags(previous):
+        choice = Dispatch.checked(rule_for(format, dispatch), ranks, nodes, tp_size)
     statistics = read_source(source, steps, model_layers)
     if not allow_partial and (doubt := partial_source(statistics)):
         raise MoeExtError(f"{source}: {doubt} If they really are idle, give --allow-partial.")
@@ -119,6 +130,8 @@ def command(
             num_groups=groups,
             previous=old,
             num_mtp_layers=mtp_layers,
+            dispatch=choice.rule,
+            tp_size=tp_size,
         )
     if new.num_experts > experts and output and format != "ascend":
         raise MoeExtError(f"{previous} has shared experts in its slots. Give --format ascend.")
@@ -135,12 +148,15 @@ def command(
         with naming(f"--format {format}"):
             new.save(output, format)
         note(f"Wrote {output} in the {format} format")
-        path = output.absolute()
-        flags = engine.flags(new, path)
-        needs = engine.NOTE.format(ranks=ranks, path=json.dumps(str(path), ensure_ascii=False))
+        flags, needs = engine.launch(new, output.absolute(), choice)
 
-    before, moved = _baseline(new, old, load)
-    after = new.imbalance(load)
+    def imbalance(placement: Placement) -> np.ndarray:
+        return placement.imbalance(load, dispatch=choice.rule, num_nodes=nodes, tp_size=tp_size)
+
+    after = imbalance(new)
+    before, moved = (
+        (imbalance(old), int((table != old.slot_to_expert).sum())) if old else _in_order(new, load)
+    )
     if as_json:
         print_json(
             {
@@ -148,6 +164,8 @@ def command(
                 "num_experts": experts,
                 "num_ranks": ranks,
                 "num_slots": slots,
+                "num_nodes": choice.nodes,
+                "dispatch": choice.rule,
                 "imbalance_before": before.mean(),
                 "imbalance_after": after.mean(),
                 "slots_moved": moved,
@@ -160,7 +178,7 @@ def command(
         return
     say(
         f"{len(moe_layers)} layers from {moe_layers[0]} to {moe_layers[-1]}, {experts} experts, "
-        f"{slots} slots on {ranks} ranks.\n"
+        f"{slots} slots on {ranks} ranks.\nThe plan and its figures are for {choice.describe()}.\n"
     )
     print_table(
         ["Busiest rank over mean", "Mean of layers", "Worst layer"],
@@ -187,6 +205,7 @@ def _in_flags(previous: Path | None) -> Iterator[None]:
         yield
     except MoeExtError as error:
         message = re.sub(r"\bnum_(ranks|slots|nodes|groups)\b", r"--\1", str(error))
+        message = message.replace("tp_size", "--tp-size")
         raise MoeExtError(re.sub("^previous", lambda _: str(previous), message)) from None
 
 
@@ -237,11 +256,9 @@ def _moe_rows(statistics: Statistics, chosen: range | None) -> tuple[np.ndarray,
     return model_load(load, statistics.row_layers, count)[chosen.start : chosen.stop], tuple(chosen)
 
 
-def _baseline(new: Placement, old: Placement | None, load: np.ndarray) -> tuple[np.ndarray, int]:
-    """The imbalance `[layers]` before, and how many slots take an expert new to their rank."""
+def _in_order(new: Placement, load: np.ndarray) -> tuple[np.ndarray, int]:
+    """The imbalance `[layers]` of experts in order, and how many slots of `new` need a move."""
     table, ranks = new.slot_to_expert, new.num_ranks
-    if old:
-        return old.imbalance(load), int((table != old.slot_to_expert).sum())
     home = np.arange(new.num_experts) * ranks // new.num_experts
     before = peak_over_mean(load @ (home[:, None] == np.arange(ranks)))
     return before, int((home[table] != np.arange(table.shape[1]) * ranks // table.shape[1]).sum())

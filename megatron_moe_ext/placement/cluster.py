@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS, whole_number
+from megatron_moe_ext.checks import MAX_SLOTS, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.placement.dispatch import Dispatch, Rule
 from megatron_moe_ext.placement.table import SlotTable
 
 
@@ -24,23 +25,26 @@ class Cluster:
     experts: int
     ranks: int
     slots: int
-    nodes: int
+    nodes: int  # That keep their groups to themselves. It is 1 in a global plan.
     groups: int
+    dispatch: Dispatch
 
     @classmethod
     def checked(
-        cls, experts: int, ranks: int, slots: int, nodes: int | None, groups: int
+        cls,
+        experts: int,
+        ranks: int,
+        slots: int,
+        nodes: int | None,
+        groups: int,
+        rule: Rule,
+        tp_size: int,
     ) -> "Cluster":
         experts = whole_number("num_experts", experts, most=MAX_SLOTS)
-        ranks = whole_number("num_ranks", ranks, most=MAX_RANKS)
         slots = whole_number("num_slots", slots, most=MAX_SLOTS)
         check_groups(groups := whole_number("num_groups", groups), nodes)
-        nodes = 1 if nodes is None else whole_number("num_nodes", nodes)
-        if ranks % nodes:
-            raise MoeExtError(
-                f"{ranks} ranks do not divide over {nodes} nodes. Give a divisor as num_nodes, "
-                f"such as {math.gcd(ranks, nodes)}."
-            )
+        dispatch = Dispatch.checked(rule, ranks, nodes, tp_size)
+        ranks, nodes = dispatch.ranks, dispatch.nodes
         if experts % groups:
             raise MoeExtError(
                 f"{experts} experts do not divide into {groups} groups. Give a divisor as "
@@ -49,7 +53,7 @@ class Cluster:
         if groups > 1 and groups % nodes:
             warnings.warn(
                 f"{groups} expert groups do not divide over {nodes} nodes, so the plan is global "
-                "and a group may span nodes. Use one node to ask for that.",
+                "and a group may span nodes. Leave the groups out to ask for that.",
                 MoeExtWarning,
                 stacklevel=3,
             )
@@ -71,7 +75,7 @@ class Cluster:
                 f"{slots} slots do not divide over {ranks} ranks. Give a multiple of the ranks as "
                 f"num_slots, such as {max(slots - slots % ranks, least)}."
             )
-        return cls(experts, ranks, slots, nodes, groups)
+        return cls(experts, ranks, slots, nodes, groups, dispatch)
 
     def check_fits(self, placement: SlotTable, num_layers: int, name: str) -> None:
         found = *placement.slot_to_expert.shape, placement.num_ranks, placement.num_experts

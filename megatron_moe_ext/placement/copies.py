@@ -5,7 +5,7 @@ import numpy as np
 
 def replicate(load: np.ndarray, start: np.ndarray, slots: int, most: int) -> np.ndarray:
     """Add or drop copies, from `start`, until there are `slots`. Returns `copies`."""
-    copies = start.clip(1, most)
+    copies = np.maximum(start, 1)
     while (free := slots - copies.sum(1)).any():
         share, after = _shares(load, copies, most)
         expert = np.where(free > 0, share.argmax(1), after.argmin(1))

@@ -15,7 +15,8 @@ from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, local_path, require_writable
 from megatron_moe_ext.loads import model_load
 from megatron_moe_ext.placement.cluster import Cluster
-from megatron_moe_ext.placement.formats import fastdeploy, writer_for
+from megatron_moe_ext.placement.dispatch import Rule
+from megatron_moe_ext.placement.formats import fastdeploy, rule_for, writer_for
 from megatron_moe_ext.placement.placement import Placement
 from megatron_moe_ext.placement.planner import plan_placement
 
@@ -41,11 +42,21 @@ class PlacementManager:
         interval: int = 1,
         path: PathLike | None = None,
         format: str = "sglang",
+        dispatch: Rule | None = None,
+        tp_size: int = 1,
     ) -> None:
         self._num_model_layers = whole_number("num_model_layers", num_model_layers, most=MAX_LAYERS)
         self._num_mtp_layers = num_mtp_layers
         self._layers = layer_numbers(layers, num_model_layers)
-        self._cluster = Cluster.checked(num_experts, num_ranks, num_slots, num_nodes, num_groups)
+        self._cluster = Cluster.checked(
+            num_experts,
+            num_ranks,
+            num_slots,
+            num_nodes,
+            num_groups,
+            rule_for(format, dispatch),
+            tp_size,
+        )
         self._interval = whole_number("interval", interval)
         self._path = None if path is None else local_path(path).absolute()
         self._writer = writer_for(self._path, format)
@@ -151,10 +162,12 @@ class PlacementManager:
             load,
             num_ranks=self._cluster.ranks,
             num_slots=self._cluster.slots,
-            num_nodes=self._cluster.nodes,
+            num_nodes=self._cluster.dispatch.nodes,
             num_groups=self._cluster.groups,
             previous=previous,
             num_mtp_layers=self._num_mtp_layers,
+            dispatch=self._cluster.dispatch.rule,
+            tp_size=self._cluster.dispatch.tp_size,
         )
 
     def _replace(self, placement: Placement, counts: np.ndarray) -> None:

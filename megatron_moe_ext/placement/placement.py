@@ -19,8 +19,9 @@ from megatron_moe_ext.checks import (
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike, local_path
 from megatron_moe_ext.loads import peak_over_mean
+from megatron_moe_ext.placement.dispatch import Dispatch, Rule, ascend_turn
 from megatron_moe_ext.placement.formats import read_contents, writer_for
-from megatron_moe_ext.placement.rows import count_copies, rank_loads
+from megatron_moe_ext.placement.rows import count_copies
 from megatron_moe_ext.placement.shared import split_shared
 from megatron_moe_ext.placement.table import FileContents, SlotTable, all_rows, distinct_by_rank
 
@@ -117,10 +118,17 @@ class Placement(SlotTable):
             mtp_rows=self.mtp_rows,
         )
 
-    def imbalance(self, load: ArrayLike) -> np.ndarray:
+    def imbalance(
+        self,
+        load: ArrayLike,
+        *,
+        dispatch: Rule = "sglang",
+        num_nodes: int | None = None,
+        tp_size: int = 1,
+    ) -> np.ndarray:
         """Busiest rank over mean rank `[L]` under `load` `[L, E]`. It is 1 without any load.
 
-        `load` may leave vllm-ascend's shared experts out.
+        `load` may leave vllm-ascend's shared experts out. The rest is as in `plan_placement`.
         """
         load = load_array("load", load)
         table = split_shared(self, load.shape[-1] if load.ndim else 0)[0][
@@ -130,7 +138,8 @@ class Placement(SlotTable):
             raise MoeExtError(
                 f"load has the shape {list(load.shape)}. This placement needs {list(shape)}."
             )
-        return peak_over_mean(rank_loads(table, load, self.num_ranks))
+        engine = Dispatch.checked(dispatch, self.num_ranks, num_nodes, tp_size)
+        return peak_over_mean(engine.rank_loads(table, load))
 
     def expert_map(self, rank: int) -> np.ndarray:
         """vllm-ascend's int32 `[L, E]`: each expert's slot within `rank`, or -1."""
@@ -142,9 +151,8 @@ class Placement(SlotTable):
     def log2phy(self, rank: int, *, tp_size: int = 1) -> np.ndarray:
         """vllm-ascend's int32 `[L, E]`: the global slot to which `rank` sends each expert."""
         distinct_by_rank(self)
-        turn: int | np.ndarray = self._rank(rank)
-        if whole_number("tp_size", tp_size) > 1:
-            turn = rank % tp_size + rank // tp_size + np.arange(self.num_experts)
+        experts = np.arange(self.num_experts)
+        turn = ascend_turn(self._rank(rank), experts, whole_number("tp_size", tp_size))
         copies = count_copies(self.slot_to_expert, self.num_experts)
         slots = np.argsort(self.slot_to_expert, axis=1, kind="stable").astype(np.int32)
         return np.take_along_axis(slots, copies.cumsum(1) - copies + turn % copies, axis=1)

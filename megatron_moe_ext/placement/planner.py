@@ -15,11 +15,13 @@ from numpy.typing import ArrayLike
 from megatron_moe_ext.checks import MAX_LAYERS, brief, load_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.loads import partial_load
-from megatron_moe_ext.placement.bins import TOTAL, fill
+from megatron_moe_ext.placement.bins import fill
 from megatron_moe_ext.placement.cluster import Cluster
+from megatron_moe_ext.placement.dispatch import Rule
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.placement.rows import among, count_copies, pick, rank_loads, repeated
+from megatron_moe_ext.placement.rows import among, count_copies, pick, repeated
 from megatron_moe_ext.placement.shared import join_shared, split_shared
+from megatron_moe_ext.placement.swaps import TOTAL
 
 _GOOD_ENOUGH = 1.0008  # Far below the noise in any measured load.
 # A warm start may leave the busiest rank this far above a new plan's. Less costs many more moves.
@@ -38,14 +40,17 @@ def plan_placement(
     num_groups: int = 1,
     previous: Placement | None = None,
     num_mtp_layers: int = 0,
+    dispatch: Rule = "sglang",
+    tp_size: int = 1,
 ) -> Placement:
     """Place experts so that the busiest rank has little load, and no rank has an expert twice.
 
-    `load` is `[MoE layers, experts]`: an array, a tensor or lists. Copies of an expert are taken
-    to share its load evenly. With several nodes and groups, each group of consecutive experts
-    stays on one node. With `previous`, few slots change, an expert that stays on a rank keeps
-    its slot, and the result has `previous`'s layer numbers, shared experts and MTP rows. Rows
-    for even load are added to those until there are `num_mtp_layers`.
+    `load` is `[MoE layers, experts]`: an array, a tensor or lists. `dispatch` is how the engine
+    picks a replica: "sglang" goes by `num_nodes`, which assumes nodes of 8 ranks if it is None, and
+    "ascend" by `tp_size`. With several nodes and groups, each group of consecutive experts stays
+    on one node. With `previous`, few slots change, an expert that stays on a rank keeps its slot,
+    and the result has `previous`'s layer numbers, shared experts and MTP rows. Rows for even load
+    are added to those until there are `num_mtp_layers`.
     """
     load = load_array("load", load)
     if load.ndim != 2:
@@ -61,7 +66,9 @@ def plan_placement(
         rows, shared = split_shared(previous, load.shape[1])
         previous = _like(previous, rows, len(previous.slot_to_expert))
         num_slots = whole_number("num_slots", num_slots) - shared[0].size
-    cluster = Cluster.checked(load.shape[1], num_ranks, num_slots, num_nodes, num_groups)
+    cluster = Cluster.checked(
+        load.shape[1], num_ranks, num_slots, num_nodes, num_groups, dispatch, tp_size
+    )
     if previous is not None:
         cluster.check_fits(previous, len(load), "previous")
     if doubt := partial_load(load):
@@ -112,7 +119,7 @@ class _Nodes:
         members = (homes[..., None] * size + np.arange(size)).reshape(load.shape)
         self._cluster = cluster
         self._members = members.reshape(-1, cluster.experts // cluster.nodes)
-        self.load = pick(load, members).reshape(self._members.shape)
+        self._layer_load, self.load = load, pick(load, members).reshape(self._members.shape)
 
     def bins(self, table: np.ndarray) -> np.ndarray:
         """A table as each node's bins. An expert of another node leaves an empty slot."""
@@ -123,6 +130,17 @@ class _Nodes:
 
     def table(self, bins: np.ndarray) -> np.ndarray:
         return pick(self._members, bins).reshape(-1, self._cluster.slots)
+
+    def fill(self, old: np.ndarray, target: np.ndarray, margin: float = 0) -> np.ndarray:
+        """The table after filling the bins `old` for the engine, to at most `target` `[L]` each."""
+        dispatch = self._cluster.dispatch
+
+        def weigh(bins: np.ndarray) -> np.ndarray:
+            return dispatch.slot_loads(self.table(bins), self._layer_load).reshape(bins.shape)
+
+        near = dispatch.per_node if dispatch.rule == "sglang" else None
+        target = target.repeat(self._cluster.nodes)
+        return self.table(fill(self.load, old, target, margin, weigh, near))
 
 
 def _as_integers(load: np.ndarray) -> np.ndarray:
@@ -138,9 +156,9 @@ def _plan(load: np.ndarray, cluster: Cluster) -> np.ndarray:
     homes = empty(len(load), cluster.nodes, cluster.groups // cluster.nodes)
     nodes = _Nodes(load, fill(cluster.group_load(load), homes, even), cluster)
     # Only a layer's busiest rank counts, so its lighter nodes stop early.
-    busiest = nodes.load.sum(1).reshape(len(load), -1).max(1).repeat(cluster.nodes)
+    busiest = nodes.load.sum(1).reshape(len(load), -1).max(1)
     target = busiest / cluster.node_shape[0] * _GOOD_ENOUGH
-    return nodes.table(fill(nodes.load, empty(len(busiest), *cluster.node_shape), target))
+    return nodes.fill(empty(len(nodes.load), *cluster.node_shape), target)
 
 
 def _replan(
@@ -148,17 +166,22 @@ def _replan(
 ) -> np.ndarray:
     """Per layer, a table near `old` that is about as good as `fresh`, or else `fresh` itself."""
     best, rest = fresh.copy(), np.arange(len(load))
-    limit = np.where(idle, TOTAL, rank_loads(best, load, cluster.ranks).max(1)) * (1 + _SLACK)
+    limit = np.where(idle, TOTAL, cluster.dispatch.rank_loads(best, load).max(1)) * (1 + _SLACK)
     for margin, reserve in _TRIES:
         table = _repair(load[rest], cluster, old[rest], limit[rest], margin, reserve)
-        good = rank_loads(table, load[rest], cluster.ranks).max(1) <= limit[rest]
+        good = cluster.dispatch.rank_loads(table, load[rest]).max(1) <= limit[rest]
         best[rest[good]] = table[good]
         if not (rest := rest[~good]).size:
             break
     else:
-        for shape in (len(rest), cluster.nodes, -1), (-1, *cluster.node_shape):
-            new, like = best[rest].reshape(shape), old[rest].reshape(shape)
-            best[rest] = _reordered(new, like, cluster.experts).reshape(len(rest), -1)
+        # Nodes and ranks may change places, unless that changes which replica the engine picks.
+        nodes = cluster.dispatch.nodes if cluster.dispatch.rule == "sglang" else cluster.nodes
+        table, ranks = best[rest], cluster.ranks // nodes
+        for shape in (len(rest), nodes, -1), (len(rest) * nodes, ranks, -1):
+            table = _reordered(table.reshape(shape), old[rest].reshape(shape), cluster.experts)
+        table = table.reshape(len(rest), -1)
+        good = cluster.dispatch.rank_loads(table, load[rest]).max(1) <= limit[rest]
+        best[rest[good]] = table[good]
     # An expert that stays on a rank stays in its slot.
     new, kept = (table.reshape(len(old), cluster.ranks, -1) for table in (best, old.copy()))
     kept[~among(kept, new) | repeated(kept)] = new[~among(new, kept)]
@@ -182,8 +205,7 @@ def _repair(
         homes[over] = fill(groups[over], homes[over], limit[over] * ranks / (1 + _SLACK / 2))
     nodes = _Nodes(load, homes, cluster)
     # Filling bins rounds each slot's load down.
-    target = np.repeat(limit - size, cluster.nodes)
-    return nodes.table(fill(nodes.load, nodes.bins(old), target, margin))
+    return nodes.fill(nodes.bins(old), limit - size, margin)
 
 
 def _homes_of(table: np.ndarray, cluster: Cluster) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Counting, gathering and comparing in every row of a table at once.
 
-Shapes: N = rows, L = layers, E = experts, S = slots, K = slots per rank or node.
+Shapes: N = rows, E = experts, S = slots, K = slots per rank or node.
 """
 
 import numpy as np
@@ -12,16 +12,24 @@ def count_copies(table: np.ndarray, num_experts: int) -> np.ndarray:
     return np.bincount(flat.ravel(), minlength=len(table) * num_experts).reshape(-1, num_experts)
 
 
-def rank_loads(table: np.ndarray, load: np.ndarray, num_ranks: int) -> np.ndarray:
-    """The load `[L, ranks]` when the copies of an expert share its `load` `[L, E]` evenly."""
-    share = load / count_copies(table, load.shape[1])
-    return pick(share, table).reshape(len(table), num_ranks, -1).sum(2)
+def nth_copy(table: np.ndarray) -> np.ndarray:
+    """How many equal ids come before each one in its row: `[N, S]`."""
+    order, places = np.argsort(table, axis=1, kind="stable"), np.arange(table.shape[1])
+    starts = np.diff(pick(table, order), prepend=-1) != 0
+    nth = np.empty_like(order)
+    np.put_along_axis(nth, order, places - np.maximum.accumulate(starts * places, axis=1), axis=1)
+    return nth
 
 
 def pick(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Each row of `values` `[N, E]` at its `places` `[N, ...]`, faster than `take_along_axis`."""
     first = np.arange(len(values)) * values.shape[1]
     return values.take(places + first.reshape(-1, *[1] * (places.ndim - 1)))
+
+
+def any_in_run(flags: np.ndarray, size: int) -> np.ndarray:
+    """Spread each flag over its run of `size` along the last axis."""
+    return np.repeat(flags.reshape(*flags.shape[:-1], -1, size).any(-1), size, -1)
 
 
 def among(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -113,10 +113,11 @@ def test_shared_experts_stay_in_their_slots(tmp_path, shared):
     table = np.array([[rank["device_expert"] for rank in row["device_list"]] for row in layers])
     assert table[:, :, -1].tolist() == [[32 + rank % shared for rank in range(4)]] * 25
     routed = ext.plan_placement(
-        load, num_ranks=4, num_slots=36, previous=ext.Placement.default(**sizes)
+        load, num_ranks=4, num_slots=36, previous=ext.Placement.default(**sizes), dispatch="ascend"
     )
     assert table[:24, :, :-1].reshape(24, 36).tolist() == routed.slot_to_expert.tolist()
-    assert found["imbalance_after"] == routed.imbalance(load).mean() < found["imbalance_before"]
+    after = routed.imbalance(load, dispatch="ascend").mean()
+    assert found["imbalance_after"] == after < found["imbalance_before"]
     assert "--format ascend" in run(*plan).stderr
 
 
@@ -124,7 +125,7 @@ def test_a_tilde_is_the_home_folder_and_a_url_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
     run("stats", SAMPLE, "--report", "~/r.html", "--logical-count", "~/c.json")
     flags = result_of("plan", "~/c.json", "--ranks", 2, "-o", "~/p.json")["engine_flags"]
-    assert flags[-1] == str(home / "p.json")
+    assert str(home / "p.json") in flags
     assert "is the input" in run("plan", home / "c.json", "--ranks", 2, "-o", "~/c.json").stderr
     ext.read_statistics("~/c.json").save_logical_count("~/d.json")
     ext.Placement.load("~/p.json", num_ranks=2).save("~/q.json", "sglang")

@@ -1,17 +1,20 @@
-"""plan_placement, judged by plain loops that share nothing with it."""
+"""Plans for replicas that share evenly, judged by plain loops that share nothing with them."""
 
 import itertools
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.placement import planner
 from megatron_moe_ext.placement.cluster import Cluster
 from megatron_moe_ext.placement.placement import Placement
-from megatron_moe_ext.placement.planner import plan_placement
 from tests.support.data import public_file
+
+plan_placement = partial(planner.plan_placement, dispatch="even")
 
 
 def ranks_of(row, num_ranks):
@@ -68,7 +71,7 @@ def test_plans_are_valid_and_repeatable(seed):
     cold = plan_placement(load, **sizes)
     assert_valid(cold, experts, **sizes)
     assert cold == plan_placement(load, **sizes) == plan_placement(load, **sizes, previous=cold)
-    np.testing.assert_allclose(cold.imbalance(load), imbalances(cold, load))
+    np.testing.assert_allclose(cold.imbalance(load, dispatch="even"), imbalances(cold, load))
 
     # Another planner's table may repeat experts on a rank and spread groups over nodes.
     extra = rng.integers(0, experts, (3, sizes["num_slots"] - experts))
@@ -216,9 +219,11 @@ def test_groups_that_do_not_fit_the_nodes_warn():
         ({"num_slots": 2}, "cannot hold 4 experts"),
         ({"num_slots": 10}, "at most 8 slots"),
         ({"num_nodes": 2, "num_groups": 2}, "at most 4 slots"),
+        ({"dispatch": "vllm"}, "dispatch is 'vllm'"),
+        ({"tp_size": 2}, "tp_size does nothing"),
         ({"num_ranks": 0}, "num_ranks is 0"),
         ({"num_ranks": 2.0}, "whole number"),
-        ({"num_nodes": 3}, "3 nodes"),
+        ({"num_nodes": 3}, "num_nodes is 3, which does not divide 2 ranks"),
         ({"num_nodes": 1, "num_groups": 3}, "3 groups"),
         ({"num_groups": 2}, "num_groups does nothing without num_nodes"),
         ({"previous": Placement([[0, 1, 2, 3]], num_ranks=2)}, "previous has 4 slots"),

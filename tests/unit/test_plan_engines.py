@@ -111,7 +111,8 @@ def test_bad_mtp_rows(tmp_path, rows, message):
 
 
 FLAGS = {
-    "sglang": "--ep-size 32 --ep-num-redundant-experts 32 --init-expert-location 'PATH'",
+    "sglang": """--ep-size 32 --ep-num-redundant-experts 32 --init-expert-location 'PATH'
+        --ep-dispatch-algorithm dynamic --moe-a2a-backend deepep""",
     "trtllm": "--ep_size 32",
     "ascend": """--enable-expert-parallel
         --additional-config '{"eplb_config": {"expert_map_path": "PATH"}}'""",

@@ -1,8 +1,9 @@
 """Placement files of the serving engines.
 
 Each engine's module has `KEY`, which marks its files, `SUFFIXES`, the endings that they may
-have, `read(document) -> FileContents` and `write(placement, path)`. Its `flags(placement, path)`
-start the engine with that file, and its `NOTE` says what else the engine needs.
+have, `read(document) -> FileContents` and `write(placement, path)`. `DISPATCH` is the rule by which
+the engine picks a replica. `launch(placement, path, dispatch)` gives the flags that start it with
+that file, and a note on what else it needs.
 """
 
 import os
@@ -11,6 +12,7 @@ from types import ModuleType
 
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike, read_document
+from megatron_moe_ext.placement.dispatch import Rule
 from megatron_moe_ext.placement.formats import ascend, fastdeploy, sglang, trtllm
 from megatron_moe_ext.placement.table import FileContents
 
@@ -30,6 +32,17 @@ def writer_for(path: Path | None, format: str) -> ModuleType:
             "Change the name or the format."
         )
     return module
+
+
+def rule_for(format: str, dispatch: Rule | None) -> Rule:
+    """The rule to plan for: that of the format's engine, unless the user says that it is even."""
+    own: Rule = writer_for(None, format).DISPATCH
+    if dispatch not in (None, own, "even"):
+        raise MoeExtError(
+            f"The engine of the {format} format has no {dispatch} dispatch. Leave the dispatch "
+            "out, or give the format of your engine."
+        )
+    return dispatch or own
 
 
 def read_contents(path: PathLike) -> FileContents:

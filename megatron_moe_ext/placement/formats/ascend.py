@@ -8,11 +8,12 @@ from typing import Any
 from megatron_moe_ext.checks import brief, id_array
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import write_document
+from megatron_moe_ext.placement.dispatch import Dispatch
 from megatron_moe_ext.placement.table import FileContents, SlotTable, distinct_by_rank
 
 KEY = "layer_list"
 SUFFIXES = (".json",)
-NOTE = "Its tensor and data parallel sizes must multiply to {ranks}."
+DISPATCH = "ascend"
 
 
 def read(document: dict[str, Any]) -> FileContents:
@@ -64,7 +65,10 @@ def write(placement: SlotTable, path: Path) -> None:
     write_document(path, {"moe_layer_count": len(layers), KEY: layers})
 
 
-def flags(placement: SlotTable, path: Path) -> list[str]:
+def launch(placement: SlotTable, path: Path, dispatch: Dispatch) -> tuple[list[str], str]:
     # The engine takes the number of redundant experts from the map.
     config = {"eplb_config": {"expert_map_path": str(path)}}
-    return ["--enable-expert-parallel", "--additional-config", json.dumps(config)]
+    return ["--enable-expert-parallel", "--additional-config", json.dumps(config)], (
+        f"Its tensor and data parallel sizes must multiply to {dispatch.ranks}. This is safe in "
+        "vllm-ascend 0.23.0."
+    )

@@ -13,7 +13,8 @@ import numpy as np
 from megatron_moe_ext.checks import id_array
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import write_document
-from megatron_moe_ext.placement.rows import count_copies
+from megatron_moe_ext.placement.dispatch import Dispatch
+from megatron_moe_ext.placement.rows import count_copies, nth_copy
 from megatron_moe_ext.placement.table import (
     FileContents,
     SlotTable,
@@ -24,10 +25,7 @@ from megatron_moe_ext.placement.table import (
 
 KEY = "ep_rank_to_expert_id_list"
 SUFFIXES = (".json",)
-NOTE = (
-    "On {ranks} ranks, these flags give it tables of this size. We know of no flag that makes it "
-    "read the file."
-)
+DISPATCH = "even"
 
 
 class Tables(NamedTuple):
@@ -43,11 +41,8 @@ def tables(placement: SlotTable) -> Tables:
     (count, num_slots), num_experts = table.shape, placement.num_experts
     rows = np.arange(count)[:, None]
     copies = count_copies(table, num_experts)
-    slots = np.argsort(table, axis=1, kind="stable")
-    experts = table[rows, slots]
-    nth_copy = np.arange(num_slots) - (copies.cumsum(1) - copies)[rows, experts]
     slots_of = np.full((count, num_experts, num_slots - num_experts + 1), -1, np.int32)
-    slots_of[rows, experts, nth_copy] = slots
+    slots_of[rows, table, nth_copy(table)] = np.arange(num_slots)
     return Tables(table.astype(np.int32), slots_of, copies.astype(np.int32))
 
 
@@ -83,6 +78,9 @@ def write(placement: SlotTable, path: Path, counts: np.ndarray | None = None) ->
     warn_of_mtp_rows(placement, path)
 
 
-def flags(placement: SlotTable, path: Path) -> list[str]:
+def launch(placement: SlotTable, path: Path, dispatch: Dispatch) -> tuple[list[str], str]:
     config = {"redundant_experts_num": num_redundant(placement)}
-    return ["--enable-expert-parallel", "--enable-eplb", "--eplb-config", json.dumps(config)]
+    return ["--enable-expert-parallel", "--enable-eplb", "--eplb-config", json.dumps(config)], (
+        f"On {dispatch.ranks} ranks, these flags give it tables of this size. We know of no flag "
+        "that makes it read the file."
+    )

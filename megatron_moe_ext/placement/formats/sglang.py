@@ -4,6 +4,7 @@ from pathlib import Path
 
 from megatron_moe_ext.checks import id_array
 from megatron_moe_ext.files import write_document
+from megatron_moe_ext.placement.dispatch import Dispatch
 from megatron_moe_ext.placement.table import (
     FileContents,
     SlotTable,
@@ -14,7 +15,7 @@ from megatron_moe_ext.placement.table import (
 
 KEY = "physical_to_logical_map"
 SUFFIXES = (".json", ".pt")
-NOTE = "Its --tp-size must be a multiple of {ranks}."
+DISPATCH = "sglang"
 
 
 def read(document: dict[str, object]) -> FileContents:
@@ -28,9 +29,23 @@ def write(placement: SlotTable, path: Path) -> None:
     warn_of_mtp_rows(placement, path)
 
 
-def flags(placement: SlotTable, path: Path) -> list[str]:
-    return [
-        *("--ep-size", str(placement.num_ranks)),
+def launch(placement: SlotTable, path: Path, dispatch: Dispatch) -> tuple[list[str], str]:
+    ranks = dispatch.ranks
+    flags = [
+        *("--ep-size", str(ranks)),
         *("--ep-num-redundant-experts", str(num_redundant(placement))),
         *("--init-expert-location", str(path)),
+        *("--ep-dispatch-algorithm", "dynamic"),
+        *("--moe-a2a-backend", "none" if dispatch.rule == "even" else "deepep"),
     ]
+    if dispatch.rule == "even":
+        return flags, (
+            f"Its --tp-size must be a multiple of {ranks}. This is safe in SGLang 1.0.1. In "
+            "0.5.15.post1 it gives wrong rollouts for Qwen3-MoE, with no error."
+        )
+    return flags, (
+        f"Its --tp-size must be {ranks}, and its --nnodes {dispatch.nodes}. This is safe in SGLang "
+        "1.0.1, whose figures these are. 0.5.15.post1 shares less evenly, and without DeepEP it "
+        "gives wrong rollouts for Qwen3-MoE, with no error. A placement turns off slime's "
+        "rank-local update of expert weights."
+    )

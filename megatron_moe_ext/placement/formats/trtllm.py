@@ -1,11 +1,13 @@
 """TensorRT-LLM's `moe_config.load_balancer` YAML. Keys are the model's own layer numbers."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from megatron_moe_ext.checks import brief, id_array, layer_numbers
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import write_file
+from megatron_moe_ext.placement.dispatch import Dispatch
 from megatron_moe_ext.placement.table import (
     FileContents,
     SlotTable,
@@ -16,10 +18,7 @@ from megatron_moe_ext.placement.table import (
 
 KEY = "initial_global_assignments"
 SUFFIXES = (".yaml", ".yml")
-NOTE = """Its --tp_size must be a multiple of {ranks}, and its --config file needs:
-  enable_attention_dp: true
-  moe_config:
-    load_balancer: {path}"""
+DISPATCH = "even"
 
 
 def read(document: dict[str, Any]) -> FileContents:
@@ -49,5 +48,11 @@ def write(placement: SlotTable, path: Path) -> None:
     write_file(path, "".join(f"{line}\n" for line in lines).encode())
 
 
-def flags(placement: SlotTable, path: Path) -> list[str]:
-    return ["--ep_size", str(placement.num_ranks)]
+def launch(placement: SlotTable, path: Path, dispatch: Dispatch) -> tuple[list[str], str]:
+    return ["--ep_size", str(dispatch.ranks)], (
+        "The file follows TensorRT-LLM's source, and we have not run any release with it. "
+        f"Its --tp_size must be a multiple of {dispatch.ranks}, and its --config file needs:\n"
+        "  enable_attention_dp: true\n"
+        "  moe_config:\n"
+        f"    load_balancer: {json.dumps(str(path), ensure_ascii=False)}"
+    )
