@@ -135,14 +135,7 @@ def command(
         )
     if new.num_experts > experts and output and format != "ascend":
         raise MoeExtError(f"{previous} has shared experts in its slots. Give --format ascend.")
-    table = new.slot_to_expert
-    new = Placement(
-        table,
-        num_ranks=ranks,
-        layers=moe_layers,
-        num_model_layers=model_layers,
-        mtp_rows=new.mtp_rows,
-    )
+    new, table = new.with_layers(moe_layers, model_layers), new.slot_to_expert
     flags = needs = None
     if output:
         with naming(f"--format {format}"):

@@ -149,16 +149,13 @@ def _as_integers(load: np.ndarray) -> np.ndarray:
 
 
 def _plan(load: np.ndarray, cluster: Cluster) -> np.ndarray:
-    def empty(*shape: int) -> np.ndarray:
-        return np.full(shape, -1)
-
     even = np.full(len(load), TOTAL / cluster.nodes * _GOOD_ENOUGH)
-    homes = empty(len(load), cluster.nodes, cluster.groups // cluster.nodes)
+    homes = np.full((len(load), cluster.nodes, cluster.groups // cluster.nodes), -1)
     nodes = _Nodes(load, fill(cluster.group_load(load), homes, even), cluster)
     # Only a layer's busiest rank counts, so its lighter nodes stop early.
     busiest = nodes.load.sum(1).reshape(len(load), -1).max(1)
     target = busiest / cluster.node_shape[0] * _GOOD_ENOUGH
-    return nodes.fill(empty(len(nodes.load), *cluster.node_shape), target)
+    return nodes.fill(np.full((len(nodes.load), *cluster.node_shape), -1), target)
 
 
 def _replan(
@@ -173,15 +170,6 @@ def _replan(
         best[rest[good]] = table[good]
         if not (rest := rest[~good]).size:
             break
-    else:
-        # Nodes and ranks may change places, unless that changes which replica the engine picks.
-        nodes = cluster.dispatch.nodes if cluster.dispatch.rule == "sglang" else cluster.nodes
-        table, ranks = best[rest], cluster.ranks // nodes
-        for shape in (len(rest), nodes, -1), (len(rest) * nodes, ranks, -1):
-            table = _reordered(table.reshape(shape), old[rest].reshape(shape), cluster.experts)
-        table = table.reshape(len(rest), -1)
-        good = cluster.dispatch.rank_loads(table, load[rest]).max(1) <= limit[rest]
-        best[rest[good]] = table[good]
     # An expert that stays on a rank stays in its slot.
     new, kept = (table.reshape(len(old), cluster.ranks, -1) for table in (best, old.copy()))
     kept[~among(kept, new) | repeated(kept)] = new[~among(new, kept)]
@@ -213,25 +201,9 @@ def _homes_of(table: np.ndarray, cluster: Cluster) -> np.ndarray:
     groups = table.reshape(len(table) * cluster.nodes, -1) // (cluster.experts // cluster.groups)
     slots = count_copies(groups, cluster.groups).reshape(len(table), cluster.nodes, -1)
     places = slots.repeat(cluster.groups // cluster.nodes, axis=1)
-    return _match(places).reshape(len(table), cluster.nodes, -1)
-
-
-def _reordered(new: np.ndarray, old: np.ndarray, num_experts: int) -> np.ndarray:
-    """Each bin of `new` `[L, bins, slots]` in the place of the most similar bin of `old`."""
-    rows = np.arange(len(new))[:, None]
-    holds = np.zeros((*old.shape[:2], num_experts), bool)
-    np.put_along_axis(holds, old, True, axis=2)
-    held = holds[rows[..., None], :, new]  # [L, new bins, slots, old bins]
-    return new[rows, _match(held.sum(2).transpose(0, 2, 1))]
-
-
-def _match(overlap: np.ndarray) -> np.ndarray:
-    """Give each row of the squares `[L, B, B]` its own column, greedily by overlap: `[L, B]`."""
-    layers = np.arange(len(overlap))
-    columns = np.empty(overlap.shape[:2], np.int64)
-    taken = np.zeros(overlap.shape[:2], bool)
-    for row in np.argsort(-overlap.max(2), axis=1, kind="stable").T:
-        column = np.where(taken, -1, overlap[layers, row]).argmax(1)
-        columns[layers, row] = column
-        taken[layers, column] = True
-    return columns
+    # Each of a node's places takes the free group that the node holds most of, the surest first.
+    layers, homes = np.arange(len(table)), np.empty(places.shape[:2], np.int64)
+    for place in np.argsort(-places.max(2), axis=1, kind="stable").T:
+        homes[layers, place] = group = places[layers, place].argmax(1)
+        places[layers, :, group] = -1
+    return homes.reshape(len(table), cluster.nodes, -1)

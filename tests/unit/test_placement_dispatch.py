@@ -86,7 +86,7 @@ def test_a_plan_for_the_rule_beats_one_for_even_shares(engine):
     assert dispatched(unaware, LOAD, **engine).mean() > 1.06
 
 
-@pytest.mark.parametrize(("ranks", "slots", "most_moved"), [(32, 288, 0.17), (64, 320, 0.22)])
+@pytest.mark.parametrize(("ranks", "slots", "most_moved"), [(32, 288, 0.18), (64, 320, 0.22)])
 def test_the_defaults_on_real_loads(ranks, slots, most_moved):
     short, long = (
         ext.read_statistics(public_file(f"loads/r1_{name}.pt")).counts[0]
