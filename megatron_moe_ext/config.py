@@ -54,6 +54,7 @@ class Config:
     ignored_causes: tuple[Cause, ...] = ()
     max_fallback_fraction: Share = 0.1
     strict: bool = False
+    fast_dispatch: bool = True
     dump_path: LocalPath | None = None
 
     def __post_init__(self) -> None:
@@ -61,8 +62,14 @@ class Config:
             parse_step_range(self.statistics_steps)
 
 
-# Ranks must agree on these to stop together, and on the next to reach the same plans.
-ALARM_KEYS = ["min_agreement", "ignored_causes", "max_fallback_fraction", "strict"]
+# Ranks must agree on these to make the same collective calls, and on the next for balancing.
+SHARED_KEYS = [
+    "min_agreement",
+    "ignored_causes",
+    "max_fallback_fraction",
+    "strict",
+    "fast_dispatch",
+]
 BALANCING_KEYS = [
     "spare_experts_per_rank",
     "min_balancing_gain",

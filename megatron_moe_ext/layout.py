@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.rollouts.routes import Routes, has_route
+from megatron_moe_ext.rollouts.routes import Routes, has_route, stored
 
 
 @dataclass(frozen=True)
@@ -179,11 +180,23 @@ class Rows:
         parts = ((i, rows[cuts[i] : cuts[i + 1]]) for i in np.flatnonzero(np.diff(cuts)).tolist())
         return [(i, mine, self.offset[mine] - self._bounds[i]) for i, mine in parts]
 
+    @functools.cached_property
+    def sequence(self) -> np.ndarray:
+        """`[R]`: each row's sequence, and 0 for padding."""
+        return np.searchsorted(self._bounds[1:], self.offset, side="right") * self.real
+
+    @functools.cached_property
+    def position(self) -> np.ndarray:
+        """`[R]`: each row's position in its sequence, and -1 for padding."""
+        return np.asarray(self.offset - self._bounds[self.sequence])
+
+    def of_sequence(self, values: ArrayLike) -> np.ndarray:
+        """`[R]`: each row's item of `values`, which has one for every sequence."""
+        return np.asarray(np.array(values)[self.sequence])
+
     def tokens(self) -> np.ndarray:
         """`[real rows, 2]`: the sequence and the position of each real row."""
-        offset = self.offset[self.real]
-        sequence = np.searchsorted(self._bounds, offset, side="right") - 1
-        return np.stack([sequence, offset - self._bounds[sequence]], axis=1)
+        return np.stack([self.sequence, self.position], axis=1)[self.real]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """`[R]`: each row's item of `values`, which has one for every token, and -1 for padding."""
@@ -197,44 +210,55 @@ class Rows:
         elif shape[0] == 1:  # packed without padding, or with it
             sizes = [sizes for sizes in (self.lengths, spans) if sizes and sum(sizes) == shape[1]]
             forms += [np.cumsum([0, *part])[:count] for part in sizes]
-        moves = (
-            self.spread(np.repeat(starts - self._bounds[:-1], self.lengths)) for starts in forms
-        )
-        return [(self.offset + move) * self.real for move in moves]
+        return [(self.of_sequence(starts) + self.position) * self.real for starts in forms]
 
     def expects_route(self) -> np.ndarray:
         """`[R]`: real rows but each sequence's last token, for which engines return no route."""
-        last = np.zeros(self._bounds[-1] + 1, dtype=bool)
-        last[self._bounds[1:] - 1] = True
-        return self.real & ~last[self.offset]
+        return self.real & (self.position < self.of_sequence(self.lengths) - 1)
 
     def take(
-        self, routes: Sequence[Routes | None], columns: Sequence[Sequence[int]], topk: int
-    ) -> np.ndarray:
+        self,
+        routes: Sequence[Routes | None],
+        columns: Sequence[Sequence[int]],
+        topk: int,
+        num_experts: int,
+    ) -> tuple[np.ndarray, bool]:
         """int16 `[L, K, R]`: the layer columns `columns[i]` of each `routes[i]`, in row order.
 
-        Padding, sequences without routes and cells without K distinct experts, are all -1.
+        Padding, sequences without routes and cells without K distinct experts are all -1. So is
+        everything if an id is out of range, and the second result then is False.
         """
-        layers = len(columns[0])
-        # Rows last: every later pass, here and on the device, then runs along contiguous memory.
-        ids = np.empty((layers, topk, len(self.offset)), dtype=np.int16)
-        ids[:, :, np.flatnonzero(~self.real)] = -1
-        for i, rows, positions in self.sequences:
-            if (item := routes[i]) is None or not layers:
-                ids[:, :, _fast(rows)] = -1
+        layers, sources = (
+            len(columns[0]),
+            [None if item is None else stored(item) for item in routes],
+        )
+        dtype = np.result_type(np.int16, *{ids.dtype for ids in sources if ids is not None})
+        cut = np.full((len(self.offset), layers, topk), -1, dtype)
+        for i, rows, positions in self.sequences if layers else ():
+            if (source := sources[i]) is None:
                 continue
-            wanted = np.array(columns[i])
-            span = item.expert_ids[positions, wanted[0] : wanted[-1] + 1]
-            ids[:, :, _fast(rows)] = span[:, _fast(wanted - wanted[0])].transpose(1, 2, 0)
-        layer, row = np.divmod(np.flatnonzero(~has_route(ids, axis=1) & self.real), len(self.real))
+            if positions[-1] == len(source):  # the last token has no row
+                rows, positions = rows[:-1], positions[:-1]
+            first, last = columns[i][0], columns[i][-1]
+            span = source[_fast(positions), first : last + 1]
+            cut[_fast(rows)] = (
+                span if last - first < layers else span[:, np.subtract(columns[i], first)]
+            )
+        sound = bool(cut.min(initial=0) >= -1 and cut.max(initial=0) < num_experts)
+        # Rows last: every later pass, here and on the device, then runs along contiguous memory.
+        ids = np.ascontiguousarray(cut.astype(np.int16, copy=False).transpose(1, 2, 0))
+        layer, row = np.nonzero(
+            ~has_route(ids, axis=1) & self.real if sound else ids[:, 0] * 0 == 0
+        )
         ids[layer, :, row] = -1
-        return ids
+        return ids, sound
 
 
 def _fast(places: np.ndarray) -> np.ndarray | slice:
     """`places` as a slice if they are evenly spaced, since numpy copies those much faster."""
-    step = places[1] - places[0] if len(places) > 1 else 1
-    even = step > 0 and (np.diff(places) == step).all()
+    step = places[1] - places[0] if len(places) > 1 else 0
+    even = step > 0 and places[-1] - places[0] == step * (len(places) - 1)
+    even = even and (places[1:] - places[:-1] == step).all()
     return slice(places[0], places[-1] + 1, step) if even else places
 
 
@@ -243,3 +267,10 @@ def padding_experts(rows: int, topk: int, num_experts: int, ep_size: int) -> np.
     turn = np.arange(rows * topk).reshape(rows, topk).T
     per_rank = num_experts // ep_size
     return turn % ep_size * per_rank + turn // ep_size % per_rank
+
+
+def count_routes(ids: np.ndarray, num_experts: int) -> np.ndarray:
+    """`[L, 1 + E]` from `ids` `[L, ...]`. Missing routes come first."""
+    # A shift within 16 bits is much faster than one in 64.
+    shifted = (ids.astype(np.int16, copy=False) + np.int16(1)).view(np.uint16)
+    return np.stack([np.bincount(layer.ravel(), minlength=1 + num_experts) for layer in shifted])

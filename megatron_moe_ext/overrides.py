@@ -18,6 +18,13 @@ class _Method(functools.partial[object]):
         return self.stock
 
 
+def beneath(function: object) -> object:
+    """What an instance's method was before `Overrides` wrapped it."""
+    while isinstance(function, _Method):
+        function = vars(function)["__wrapped__"]
+    return function
+
+
 class Overrides:
     """A set of replacements that come off together. Copies of an instance do not get them."""
 

@@ -68,14 +68,20 @@ def repeats(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return found
 
 
+def quarters_of(positions: np.ndarray, prompt_length: Any, length: Any) -> np.ndarray:
+    """`segment * P + quarter` for these `positions` of samples of these lengths."""
+    generated = positions >= prompt_length
+    size = np.maximum(np.where(generated, length - prompt_length, prompt_length), 1)
+    return np.asarray(
+        generated * PARTS + (positions - generated * prompt_length) * QUARTERS // size
+    )
+
+
 def parts_of(ids: np.ndarray, prompt_length: int, positions: np.ndarray) -> np.ndarray:
     """`segment * P + part` for these `positions` of a sample with the routes `ids` `[T, C, K]`."""
-    generated = positions >= prompt_length
-    start = generated * prompt_length
-    size = np.where(generated, len(ids) - prompt_length, prompt_length)
-    parts = (positions - start) * QUARTERS // size
-    parts[repeats(ids, positions)] = QUARTERS
-    return np.asarray(generated * PARTS + parts)
+    parts, repeating = quarters_of(positions, prompt_length, len(ids)), repeats(ids, positions)
+    parts[repeating] += QUARTERS - parts[repeating] % PARTS
+    return parts
 
 
 def ends(parts: np.ndarray) -> np.ndarray:

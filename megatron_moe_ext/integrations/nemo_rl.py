@@ -84,12 +84,14 @@ class _Batches(Iterator[Any]):
 def _sample(batch: dict[str, Any], row: int) -> ext.Sample:
     tokens = batch["input_ids"][row]
     length = int(batch["input_lengths"][row]) if "input_lengths" in batch else len(tokens)
-    ids = _real(batch[_ROUTES][row, :length]) if _ROUTES in batch else None
-    if "token_mask" not in batch:
-        return sample(tokens[:length], ids, last_loss=0)
-    generated = batch["token_mask"][row, :length]
-    prompt = int((generated.cumsum(0) == 0).sum())
-    return sample(tokens[:length], ids, max(last_set(generated), 0), prompt_length=prompt)
+    ids, facts = _real(batch[_ROUTES][row, :length]) if _ROUTES in batch else None, {}
+    if "token_mask" in batch:
+        generated = batch["token_mask"][row, :length]
+        facts["prompt_length"] = int((generated.cumsum(0) == 0).sum())
+        facts["last_loss"] = max(last_set(generated), 0)
+    elif ids is not None:  # only the training pass can tell whether those rows matter
+        ids = ext.Routes(ids, num_tokens=length).with_live((ids < 0).all(axis=(1, 2)))
+    return sample(tokens[:length], ids, **facts)
 
 
 def _real(ids: Any) -> Any:
@@ -98,8 +100,10 @@ def _real(ids: Any) -> Any:
     It gives experts 0, 1, ... to the last generated token and to the environment's closing message.
     """
     ids = ids.numpy().astype(np.int16)
-    real = np.flatnonzero((ids != np.arange(ids.shape[2])).any(axis=(1, 2)))
-    ids[real.max(initial=-1) + 1 :] = -1
+    end = len(ids)
+    while end and (ids[end - 1] == np.arange(ids.shape[2])).all():
+        end -= 1
+    ids[end:] = -1
     return ids
 
 

@@ -13,11 +13,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.errors import naming
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
 MicroBatches = list[list[ext.Sample]]
@@ -31,18 +33,18 @@ _OF_REPLAY = ("moe/agreement", "moe/fallback", "moe/proved", "moe/findings")
 _sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
 
 
-def sample(tokens: Any, ids: Any, last_loss: int | None = None, **facts: Any) -> ext.Sample:
-    """`ids` is `[tokens or tokens - 1, layers, topk]`, or None.
+def sample(tokens: Any, ids: Any, **facts: Any) -> ext.Sample:
+    """`ids` is `[tokens or tokens - 1, layers, topk]`, a `Routes` or None. It is not copied."""
+    if ids is not None and not isinstance(ids, ext.Routes):
+        with naming(facts.get("name") or "A sample"):
+            ids = ext.Routes(ids, num_tokens=len(tokens), copy=False)
+    # A policy's loss is on log-probs, and the last token's output predicts nothing.
+    facts.setdefault("last_loss", max(len(tokens) - 1, 0))
+    return ext.Sample(tokens, routes=ids, **facts)
 
-    No loss depends on the routes from position `last_loss` on, so empty rows are sound there. They
-    are those of a tool's closing message, or of a whole sample that failed.
-    """
-    found = ext.Sample(tokens, routes=ids, **facts)
-    if found.routes is None or last_loss is None or last_loss >= len(tokens) - 1:
-        return found
-    empty = np.zeros(len(tokens), bool)
-    empty[last_loss:] = (found.routes.expert_ids[last_loss:] <= 0).all(axis=(1, 2))
-    return ext.Sample(tokens, routes=found.routes.with_live(empty), **facts)
+
+def with_routes(samples: list[ext.Sample], routes: list[ext.Routes]) -> list[ext.Sample]:
+    return [replace(item, routes=own) for item, own in zip(samples, routes, strict=True)]
 
 
 def last_set(mask: Any) -> int:
@@ -136,6 +138,10 @@ class Session:
             names["get_forward_backward_func"] = get
         if not calls:
             raise self._trainer.moved(f"{module} no longer runs Megatron's schedule")
+
+    def recorded(self) -> list[list[ext.Routes]]:
+        """By micro-batch, if the last step was R2's scoring pass."""
+        return report.recorded if (report := self.moe.last_report) else []
 
     def take_metrics(self) -> dict[str, float]:
         """The means over the training steps since the last call."""

@@ -14,6 +14,7 @@ from megatron_moe_ext.integrations.session import (
     sample,
     session_of,
     take_over,
+    with_routes,
 )
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
@@ -46,25 +47,24 @@ def _runner(session: Session, args: Any, scoring: bool) -> Call:
     def run(schedule: Call, **arguments: Any) -> Any:
         iterator = arguments["data_iterator"][0]
         # Scoring and training share the iterator, and it lives as long as its rollout.
-        recordings = vars(iterator).setdefault("moe_ext_recordings", {})
-        ahead, found = copy.copy(iterator), {}
+        known = vars(iterator).setdefault("moe_ext_samples", {})
+        ahead, found, indices = copy.copy(iterator), {}, None
         for _ in range(arguments["num_microbatches"]):
             offset = ahead.offset
-            found[offset] = fields = ahead.get_next(_FIELDS)
-            if session.mode != "R3":
-                fields[_ROUTES] = None if scoring else recordings.get(offset)
-        batches, indices = _samples(list(found.values())), None
+            found[offset] = ahead.get_next(_FIELDS)
+        if scoring or not found.keys() <= known.keys():
+            known.update(zip(found, _samples(list(found.values()), session.mode), strict=True))
         if args.allgather_cp and args.context_parallel_size > 1:
             indices = [_token_index(args, fields) for fields in found.values()]
-        result = session.run(schedule, batches, scoring, indices, **arguments)
-        if report := session.moe.last_report:
-            recordings.update(zip(found, report.recorded, strict=False))
+        result = session.run(schedule, [known[key] for key in found], scoring, indices, **arguments)
+        for key, routes in zip(found, session.recorded(), strict=False):
+            known[key] = with_routes(known[key], routes)
         return result
 
     return run
 
 
-def _samples(micro_batches: list[dict[str, Any]]) -> MicroBatches:
+def _samples(micro_batches: list[dict[str, Any]], mode: str | None) -> MicroBatches:
     import torch
 
     # The tokens are on the device, so fetch them at once and before it has work.
@@ -73,7 +73,12 @@ def _samples(micro_batches: list[dict[str, Any]]) -> MicroBatches:
 
     def one(ids: Any, response: int, index: int | None) -> ext.Sample:
         tokens, name = next(on_host), "" if index is None else f"sample {index}"
-        return sample(tokens, ids, prompt_length=len(tokens) - int(response), name=name)
+        return sample(
+            tokens,
+            ids if mode == "R3" else None,
+            prompt_length=len(tokens) - int(response),
+            name=name,
+        )
 
     keys = _ROUTES, "response_lengths", "sample_indices"  # a rollout function may leave some out
     return [

@@ -13,6 +13,7 @@ from megatron_moe_ext.integrations.session import (
     sample,
     session_of,
     take_over,
+    with_routes,
 )
 from megatron_moe_ext.integrations.trainer import Call, Trainer
 
@@ -127,7 +128,7 @@ def _score(stock: Call, self: Any, data_iterator: Any) -> Any:
     with session.step([samples := _described(batch)], scoring=True) as report:
         logprobs, _ = stock(data_iterator=_for_model(batch))
     for recorded in report.recorded:
-        samples = [replace(item, routes=own) for item, own in zip(samples, recorded, strict=True)]
+        samples = with_routes(samples, recorded)
     return logprobs, _Samples(samples)  # the trainer keeps it in the batch, as its routes
 
 

@@ -98,11 +98,9 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
     session.moe.step_number = self.moe_ext_step
     with session.around_schedules(_MODULE, run):
         output = stock(data=data)
-    metrics, report = session.take_metrics(), session.moe.last_report
+    metrics, parts = session.take_metrics(), session.recorded()
     # Only the last pipeline stage has output, but every stage takes part in the gather.
-    recorded = (
-        _gathered(session.moe, report.recorded, places) if report and report.recorded else None
-    )
+    recorded = _gathered(session.moe, parts, places) if parts else None
     if output:
         output["metrics"].update((key, [value]) for key, value in metrics.items())
         if recorded is not None:

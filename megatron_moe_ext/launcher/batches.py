@@ -41,11 +41,10 @@ class Dataset:
         self, rollouts: Sequence[Rollout], setup: Setup, routes: Sequence[Routes] | None = None
     ) -> None:
         """`routes` take the place of the rollouts' own."""
-        self.rollouts, self._layout, self._size = rollouts, setup.parallel, setup.micro_batch_size
-        if routes is not None:
-            self.rollouts = [
-                replace(item, routes=own) for item, own in zip(rollouts, routes, strict=True)
-            ]
+        self._layout, self._size = setup.parallel, setup.micro_batch_size
+        # The loss is on log-probs, so nothing reads a rollout's last output.
+        pairs = zip(rollouts, routes or [item.routes for item in rollouts], strict=True)
+        self.rollouts = [replace(r, routes=own, last_loss=len(r.token_ids) - 1) for r, own in pairs]
         self.generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
         self.owners = np.arange(len(rollouts)).repeat(self.generated)  # each token's rollout
         self._starts = np.cumsum([0, *self.generated])

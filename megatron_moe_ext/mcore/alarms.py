@@ -24,7 +24,7 @@ from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.model import Topology, route_columns
 from megatron_moe_ext.mcore.report import Totals
-from megatron_moe_ext.mcore.step import TEXT_IN_PADDING, Forward, Step
+from megatron_moe_ext.mcore.step import Forward, Step
 
 _WINDOW = 256  # tokens of each sample that is tested for a cause
 _HISTORY = 16  # steps
@@ -45,6 +45,8 @@ class Alarms:
         if totals.sums["wrong_tokens"]:
             mine = [token for listed in step.wrong_tokens for token in listed()]
             return [wrong_tokens(token for some in topology.everyones(mine) for token in some)]
+        if totals.sums["faults"]:
+            raise MoeExtError(topology.first_error(next((m for f, m in step.faults if f), None)))
         _require_one_layout(totals)
         if not totals.sums["replays"]:
             return []
@@ -105,8 +107,6 @@ def announce(findings: list[Finding[str]], step: Step, number: int) -> None:
 
 def _require_one_layout(totals: Totals) -> None:
     sums = totals.sums
-    if sums["uncovered"]:
-        raise MoeExtError(TEXT_IN_PADDING)
     if not sums["least"] - 0.5 < sums["found"] < sums["most"] + 0.5:
         raise MoeExtError(
             f"The routers got {sums['found'] / sums['most']:.1%} of the tokens in this step's "

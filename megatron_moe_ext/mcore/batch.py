@@ -59,6 +59,7 @@ class Batch:
         self.shape: tuple[int, int] = (hidden.shape[0], hidden.shape[1])
         self.device: torch.device = hidden.device
         self._inputs, self._convention, packed = inputs, convention, inputs.packed
+        self._sizes: Tensor | None = None
         self.masked = inputs.padding_mask is not None
         if getattr(packed, "tokens_per_sample", None) is not None:
             raise MoeExtError(
@@ -165,12 +166,23 @@ class Batch:
         tokens = self._by_row(ids).index_select(0, to_device(padding, ids.device))
         return (tokens.sort().values.diff().count_nonzero() >= allowed).to(self.device)
 
+    def fetch_sizes(self) -> None:
+        """Start to copy a packed batch's sizes, so that their reader waits for no later work."""
+        if self._packed is None or self._sizes is not None:
+            return
+        fed, slots = self._packed.cu_seqlens_q, self._packed.cu_seqlens_q_padded
+        sizes = torch.stack([fed, fed if slots is None else slots]).diff()
+        self._sizes = sizes.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if sizes.is_cuda else None
+
     @functools.cached_property
     def _packed_sizes(self) -> tuple[list[int], list[int]]:
-        """The tokens in each slot and its size. The one read from the device in a forward."""
-        assert self._packed is not None
-        fed, slots = self._packed.cu_seqlens_q, self._packed.cu_seqlens_q_padded
-        fed, slots = torch.stack([fed, fed if slots is None else slots]).diff().tolist()
+        """The tokens in each slot and its size."""
+        self.fetch_sizes()
+        assert self._sizes is not None
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        fed, slots = self._sizes.tolist()
         return fed, slots
 
     def own_lengths(self) -> list[int]:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,19 +12,22 @@ from megatron.core.models.gpt import GPTModel
 from numpy.typing import ArrayLike
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from megatron_moe_ext.config import ALARM_KEYS, BALANCING_KEYS, Config
+from megatron_moe_ext.config import BALANCING_KEYS, SHARED_KEYS, Config
 from megatron_moe_ext.debug.dumper import Dumper
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.alarms import Alarms, announce
 from megatron_moe_ext.mcore.block import Block, Item, checked, described, sized
 from megatron_moe_ext.mcore.dumps import LayerDumps
+from megatron_moe_ext.mcore.exchange.shortcuts import Shortcuts
+from megatron_moe_ext.mcore.exchange.splits import Splits
 from megatron_moe_ext.mcore.experts import recordings
 from megatron_moe_ext.mcore.experts.gaps import Gaps
 from megatron_moe_ext.mcore.experts.load import Load
 from megatron_moe_ext.mcore.experts.replay import Replay
 from megatron_moe_ext.mcore.experts.router import RouterHook
 from megatron_moe_ext.mcore.feed import Feed
+from megatron_moe_ext.mcore.hosts import Hosts
 from megatron_moe_ext.mcore.micro_batch import MicroBatch, Part
 from megatron_moe_ext.mcore.model import Chunk, Topology, gather_objects
 from megatron_moe_ext.mcore.outputs import Outputs
@@ -60,20 +64,29 @@ class MoeHandle:
         self._failed_step: Step | None = None
         self._feed: Feed | None = None
         self._outputs, self._alarms = Outputs(topology, config), Alarms(topology, config)
-        # Each makes one part of every micro-batch.
-        self._parts: list[Callable[[], Part]] = [Proof, Replay, Load, Gaps]
+        # Each makes one part of every micro-batch. They begin in this order.
+        self._parts: list[Callable[[], Part]] = [Proof, Load, Gaps]
         self._balancer: Balancer | None = None
         self._schedules: list[Schedule] = []
         self._model = owners[0]
         self.last_report: StepReport | None = None
         try:
             chunks = self._find_chunks(owners, replay)
-            if config.spare_experts_per_rank and topology.groups.ep.size() > 1:
-                self._balancer = Balancer(chunks, topology, config)
+            # A model that is not to replay would gain nothing, and dumps must not hold fillers.
+            fast = config.fast_dispatch and replay and config.dump_path is None
+            shortcuts = Shortcuts(chunks) if fast else None
+            balanced = config.spare_experts_per_rank and topology.groups.ep.size() > 1
+            # Stages may differ in their shortcuts, but all must make the group.
+            if balanced or shortcuts is not None:
+                hosts = Hosts(topology.groups.tp_ep)
+            self._parts += shortcuts.parts if shortcuts else []
+            if balanced:
+                self._balancer = Balancer(chunks, topology, config, hosts)
                 self._parts.append(self._balancer.part)
+            self._parts += [partial(Splits, hosts), Replay] if shortcuts else [Replay]
             with topology.failing_together():
                 self._outputs.start()
-                self._install(chunks)
+                self._install(chunks, shortcuts)
         except BaseException:
             self.detach()
             raise
@@ -81,8 +94,10 @@ class MoeHandle:
     def _find_chunks(self, owners: Sequence[GPTModel], replay: bool) -> list[Chunk]:
         """Collective, and raises on all ranks if any has an unsupported setting."""
         spares, dumps = self._config.spare_experts_per_rank, self._config.dump_path is not None
-        keys, pipeline = ALARM_KEYS + BALANCING_KEYS, self._topology.groups.pp
-        mine = [getattr(self._config, key) if spares or key in ALARM_KEYS else None for key in keys]
+        keys, pipeline = SHARED_KEYS + BALANCING_KEYS, self._topology.groups.pp
+        mine = [
+            getattr(self._config, key) if spares or key in SHARED_KEYS else None for key in keys
+        ]
         everyones = self._topology.everyones(mine)
         with self._topology.failing_together():
             for key, *values in zip(keys, *everyones, strict=True):
@@ -103,7 +118,7 @@ class MoeHandle:
                 require_supported(settings, replay=replay, balancing=spares > 0, dumps=dumps)
         return chunks
 
-    def _install(self, chunks: list[Chunk]) -> None:
+    def _install(self, chunks: list[Chunk], shortcuts: Shortcuts | None) -> None:
         dumper = None if self._config.dump_path is None else Dumper(self._config.dump_path)
         for chunk in chunks:
             schedule = Schedule(chunk, self._new_micro_batch, self._balancer is not None)
@@ -114,6 +129,8 @@ class MoeHandle:
                     RouterHook(router, index, schedule.current).install(self._overrides)
             if self._balancer is not None:
                 self._balancer.install(self._overrides, chunk, schedule.current)
+            if shortcuts:  # on the balancer's dispatcher, if it has put one in
+                shortcuts.install(self._overrides, chunk, schedule.current)
             if dumper is not None:
                 dumper.start()
                 LayerDumps(dumper, self._topology, schedule.current).install(self._overrides, chunk)
@@ -277,6 +294,7 @@ class MoeHandle:
         finally:
             self._step = self._feed = None
         with internals.profiled("finish_step"):
+            step.closed = True
             self._check(step)
             if (totals := step.report._totals) is not None:
                 if balancer is not None and not step.rerun:

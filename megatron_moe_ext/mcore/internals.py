@@ -26,6 +26,21 @@ SCHEDULES = [
 ]
 LAYER_ENTRIES = ["forward", "_te_cuda_graph_replay"]  # a layer with CUDA graphs skips `forward`
 COUNT_FOR_EXPERT_BIAS = "_apply_expert_bias"
+COPY_AND_WAIT = "_maybe_dtoh_and_synchronize"
+# The methods of a decoder layer, its MoE layer and their dispatcher that get a combine's result.
+AFTER_COMBINE = [
+    "token_combine",
+    "combine_postprocess",
+    "combine",
+    "postprocess",
+    "forward",
+    "_run_mlp",
+    "_forward_mlp",
+    "_forward_post_mlp",
+    "_legacy_forward_post_mlp",
+    "_apply_mlp_bda_step",
+    "mlp_bda",
+]
 _HOOKS = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
 _DDP_HOOK = "_make_forward_pre_hook"
 
@@ -48,6 +63,9 @@ _MEGATRON = {
     f"{_DISPATCHER}.dispatch_postprocess": "",
     f"{_DISPATCHER}.combine_preprocess": "hidden_states",
     f"{_DISPATCHER}._maybe_update_cuda_sync_point": "point",
+    f"{_DISPATCHER}.{COPY_AND_WAIT}": "point tokens_per_expert",
+    f"{_MOE}.token_dispatcher:all_to_all": "group input_ output_split_sizes_ input_split_sizes",
+    f"{_MOE}.fused_a2a:get_buffer": "",
     f"distributed:DistributedDataParallel.{_DDP_HOOK}": "",
     "distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.start_grad_sync": "",
     **{f"pipeline_parallel.schedules:{name}": _SCHEDULE_ARGUMENTS for name in SCHEDULES},
@@ -152,6 +170,15 @@ def users_hooks(module: nn.Module) -> list[object]:
     """The module's forward and backward hooks, other than DDP's."""
     hooks = (hook for kind in _HOOKS for hook in getattr(module, kind).values())
     return [hook for hook in hooks if not _is_ddps(hook)]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
+
+
+def is_megatrons(function: object) -> bool:
+    """By where its code is, since a wrapper takes on the name of what it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("megatron.core.")
 
 
 def await_parameters(module: nn.Module) -> None:

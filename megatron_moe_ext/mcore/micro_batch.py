@@ -5,21 +5,33 @@ Nothing that runs per layer may read a device tensor on the host.
 Shapes: L MoE layers of the chunk, K experts per token, R router rows.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.layout import Rows, padding_experts
+from megatron_moe_ext.layout import Rows, count_routes, padding_experts
 from megatron_moe_ext.mcore import internals
 from megatron_moe_ext.mcore.batch import Batch, to_device
 from megatron_moe_ext.mcore.block import Block
 from megatron_moe_ext.mcore.model import Chunk, Topology, route_columns
 from megatron_moe_ext.mcore.step import Forward, Step, Tally
+from megatron_moe_ext.rollouts.routes import stored
+
+# What a rank may have against a shortcut in a layer. All ranks then leave it out.
+UNKNOWN_SIZES, OUTPUT_IS_READ = 1, 2
+
+
+class Traffic(NamedTuple):
+    """The rows that one layer's dispatcher will move, if no route is missing."""
+
+    sent: np.ndarray  # [slots of all EP ranks]
+    received: np.ndarray  # [ranks that pool their tokens, this rank's slots]
 
 
 @dataclass(eq=False)
@@ -43,10 +55,10 @@ class Part:
     """
 
     def begin(self, micro_batch: "MicroBatch") -> None:
-        """Before the first layer."""
+        """Before the first router, while the device is busy with what comes before that."""
 
     def before_layer(self, micro_batch: "MicroBatch", position: int) -> None:
-        """Before this entry of `decoder.layers`, in the forward and in its recompute."""
+        """Before this entry of `decoder.layers`, once it has begun, and in its recompute."""
 
     def finish(self, micro_batch: "MicroBatch") -> None:
         """After the last layer. Hand results to the step, and free what recompute does not need."""
@@ -57,7 +69,7 @@ Current = Callable[[], "MicroBatch | None"]
 
 
 class MicroBatch:
-    """Call `begin`, run the layers, then `finish`.
+    """Call `open`, run the layers, then `finish`. Whoever needs it first calls `begin`.
 
     Attributes:
         block: What the caller asked of this forward, if anything.
@@ -69,6 +81,8 @@ class MicroBatch:
             and -1 elsewhere. None leaves the routers alone.
         replayed: bool `[L, R]` on the host: the cells that came with a route, if it replays.
         spreads_padding: Whether its padding's experts were picked for an even load.
+        vetoes: `[L]`: this rank's, and once `traffic` is set those of all that pool their tokens.
+        traffic: By layer, set by the first part that exchanges counts with those ranks.
         dispatched: By layer, the rows `[slots]` sent to each slot where these are not the experts.
     """
 
@@ -88,7 +102,10 @@ class MicroBatch:
         self.parts = {type(part): part for part in parts}
         self.training = self.has_backward = torch.is_grad_enabled()
         self.run: Run | None = None
-        self.last = self.finished = False
+        self.last = self.finished = self._begun = False
+        self._cuts = chunk.cuts
+        self.vetoes = np.full(len(self.places), UNKNOWN_SIZES)
+        self.traffic: dict[int, Traffic] | None = None
         self.rows: Rows | None = None
         self.real: Tensor | None = None
         self.known_ids: np.ndarray | None = None
@@ -106,14 +123,21 @@ class MicroBatch:
         if run.forward_only or self.training:
             self.run, self.last, self.has_backward = run, last, not run.forward_only
 
-    def begin(self, batch: Batch) -> None:
-        self.batch, block, step = batch, self.block, self.step
-        self.tally = None if step is None else step.tally(self.has_backward)
+    def open(self, batch: Batch) -> None:
+        self.batch = batch
+        self.tally = None if self.step is None else self.step.tally(self.has_backward)
+        if self.block is not None and self.block.token_index is None:
+            batch.fetch_sizes()
+
+    def begin(self) -> None:
+        if self._begun:
+            return
+        self._begun = True
         with internals.profiled("prepare_routes"):
-            if block is not None:
-                self._lay_out(block)
-            elif step is not None:
-                self.real = batch.real_rows(None)
+            if self.block is not None:
+                self._lay_out(self.block)
+            elif self.step is not None:
+                self.real = self.batch.real_rows(None)
         for part in self.parts.values():
             part.begin(self)
 
@@ -128,20 +152,50 @@ class MicroBatch:
         self.spreads_padding &= rows.padding_is_behind
         if not block.steers:
             return
-        routes = [sample.routes if block.replays else None for sample in block.samples]
-        columns = route_columns(routes, self.topology, self.ordinals)
-        ids = self.known_ids = rows.take(routes, columns, shape.topk)
-        ids[[place.hashed for place in self.places]] = -1
+        ids = self.known_ids = self._cut(block, rows)
         self.replayed = ids[:, 0] >= 0 if block.replays else None
         if self.spreads_padding:
             padding, ranks = np.flatnonzero(~rows.real), self.topology.groups.ep.size()
             ids[:, :, padding] = padding_experts(len(padding), shape.topk, shape.num_experts, ranks)
 
+    def _cut(self, block: Block, rows: Rows) -> np.ndarray:
+        """This rank's share of the routes. A scoring pass keeps it for the training pass."""
+        routes = [sample.routes if block.replays else None for sample in block.samples]
+        offset, kept, ids = self._cuts.pop(block.samples[0], (None, [], None))
+        same = len(kept) == len(routes) and all(map(operator.is_, kept, routes))
+        if not (same and np.array_equal(offset, rows.offset)):
+            shape, columns = (
+                self.topology.shape,
+                route_columns(routes, self.topology, self.ordinals),
+            )
+            ids, sound = rows.take(routes, columns, shape.topk, shape.num_experts)
+            ids[[place.hashed for place in self.places]] = -1
+            if not sound:  # only this rank may have seen it
+                self.fail(_out_of_range(block, shape.num_experts))
+                return ids
+        if block.replays and not self.has_backward:
+            self._cuts[block.samples[0]] = rows.offset, routes, ids.copy()
+        return ids
+
+    def known_counts(self) -> np.ndarray:
+        """`[L, 1 + E]` from `known_ids`, with missing routes first. It settles `UNKNOWN_SIZES`."""
+        counts = np.zeros((len(self.places), 1 + self.topology.shape.num_experts), np.int64)
+        if self.known_ids is None:
+            counts[:, 0] = np.prod(self.batch.shape) * self.topology.shape.topk
+            return counts
+        counts = count_routes(self.known_ids, self.topology.shape.num_experts)
+        hashed = np.array([place.hashed for place in self.places])
+        self.vetoes[(counts[:, 0] == 0) & ~hashed] &= ~UNKNOWN_SIZES
+        return counts
+
     def before_layer(self, position: int) -> None:
-        for part in self.parts.values():
+        if position:
+            self.begin()
+        for part in self.parts.values() if self._begun else ():
             part.before_layer(self, position)
 
     def finish(self) -> None:
+        self.begin()
         with internals.profiled("count"):
             for part in self.parts.values():
                 part.finish(self)
@@ -149,7 +203,7 @@ class MicroBatch:
             self.block.used = True
         self.finished, self.dispatched = True, {}
         self.block = self.step = self.tally = self.forward = self.run = None
-        self.known_ids = self.replayed = None
+        self.known_ids = self.replayed = self.traffic = None
 
     def on_device(self, array: np.ndarray) -> Tensor:
         return to_device(array, self.batch.device)
@@ -169,3 +223,14 @@ class MicroBatch:
                     "forward instead of once. Remove the custom router, patch or setting that goes "
                     "around it."
                 )
+
+
+def _out_of_range(block: Block, experts: int) -> str:
+    """For routes that were not copied, and so not checked before."""
+    ids = [stored(sample.routes) if sample.routes else np.empty(0) for sample in block.samples]
+    wrong = (np.argwhere((part < -1) | (part >= experts)) for part in ids)
+    i, place = next((i, tuple(places[0])) for i, places in enumerate(wrong) if len(places))
+    return (
+        f"{block.names()[i]} uses expert {ids[i][place]} at token {place[0]}, but the model has "
+        f"{experts} experts. If the engine ran EPLB, these are physical slots: turn that off."
+    )

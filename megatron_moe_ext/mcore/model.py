@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
@@ -18,7 +19,7 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore.unsupported import require_known_row_order, require_supported
 from megatron_moe_ext.models.shape import ModelShape
 from megatron_moe_ext.rollouts.columns import layer_columns
-from megatron_moe_ext.rollouts.routes import Routes, absent_layers
+from megatron_moe_ext.rollouts.routes import Routes, absent_layers, stored
 
 T = TypeVar("T")
 
@@ -182,7 +183,7 @@ def route_columns(
         if item is None:
             columns.append(list(ordinals or ()))
             continue
-        by_megatron = item.expert_ids.shape[1] == topology.shape.num_layers
+        by_megatron = stored(item).shape[1] == topology.shape.num_layers
         shape = topology.shape if by_megatron else topology.engine_shape
         every = layer_columns(shape, item, f"Sequence {i}")
         columns.append(list(every) if ordinals is None else [every[m] for m in ordinals])
@@ -231,6 +232,8 @@ class Chunk:
     layers: list[Layer]
     configs: list[TransformerConfig]  # a `HybridModel` has one for each layer
     causal: bool
+    # By a micro-batch's first sample, this chunk's share of its routes, for as long as that lives.
+    cuts: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
 
     @classmethod
     def find(cls, number: int, owner: GPTModel, shape: ModelShape) -> "Chunk":

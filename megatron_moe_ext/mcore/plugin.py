@@ -14,6 +14,7 @@ from megatron_moe_ext.config import Config, resolve_config
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike
 from megatron_moe_ext.mcore import fixes
+from megatron_moe_ext.mcore.exchange.combine import patch_transports
 from megatron_moe_ext.mcore.experts.router import patch_miles_fork, patch_routers
 from megatron_moe_ext.mcore.handle import MoeHandle, handle_of, spare_slots, step_unless_open
 from megatron_moe_ext.mcore.internals import check_targets
@@ -26,6 +27,7 @@ _log = logging.getLogger("megatron_moe_ext")
 _PATCHES = [
     patch_routers,
     patch_miles_fork,
+    patch_transports,
     lambda overrides: patch_schedules(overrides, _step_for),
     fixes.fix_token_count,
     fixes.fix_expert_bias,

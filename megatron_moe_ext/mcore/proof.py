@@ -14,7 +14,13 @@ from megatron_moe_ext.diagnosis.tokens import WrongToken, wrong_tokens
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
 from megatron_moe_ext.mcore.micro_batch import MicroBatch, Part
-from megatron_moe_ext.mcore.step import TEXT_IN_PADDING
+from megatron_moe_ext.mcore.step import require
+
+_TEXT_IN_PADDING = (
+    "The batch holds text where the sequences that you passed leave only padding. Pass one Routes "
+    "or length for every sequence, with all its tokens. If your padding is on the left or is not "
+    "one repeated token, pass token_index."
+)
 
 
 @dataclass(frozen=True)
@@ -47,15 +53,8 @@ class Proof(Part):
         expected, fed = rows.spread(block.token_ids()), batch.tokens(rows)
         step, tally, forward = micro_batch.step, micro_batch.tally, micro_batch.forward
         proved = 0 if fed is None else np.count_nonzero(expected >= 0)
-        uncovered: Tensor | bool = False
-        if fed is not None and block.steers and block.token_index is None:
-            uncovered = batch.has_text_in_padding(rows)
-        if step is None:
-            if uncovered:
-                raise MoeExtError(TEXT_IN_PADDING)
-        else:
-            step.add(uncovered=uncovered)
-
+        if block.steers and block.token_index is None:
+            require(step, batch.has_text_in_padding(rows), _TEXT_IN_PADDING)
         if fed is not None and proved:
             names = forward.names if forward else block.names()
             comparison = _Comparison(rows, names, expected, fed)

@@ -138,7 +138,12 @@ class Schedule:
             overrides.wrap(owner, "build_schedule_plan", self._build_plan)
 
     def current(self) -> MicroBatch | None:
-        """The micro-batch whose forward is running or being recomputed."""
+        """The micro-batch whose forward is running or being recomputed, once it has begun."""
+        if (micro_batch := self._find()) is not None:
+            micro_batch.begin()
+        return micro_batch
+
+    def _find(self) -> MicroBatch | None:
         if self._entered is not None or (node := internals.running_node()) is None:
             return self._entered
         try:
@@ -167,13 +172,13 @@ class Schedule:
             micro_batch.join(running.run, running.last)
         return micro_batch
 
-    def _begin(self, micro_batch: MicroBatch, hidden: Tensor, inputs: Inputs) -> None:
+    def _start(self, micro_batch: MicroBatch, hidden: Tensor, inputs: Inputs) -> None:
         config, self.last_device = self._chunk.decoder.config, hidden.device
         if micro_batch.block is not None and micro_batch.block.steers:
             require_supported(config, replay=True)
             self._intervenes = True
         groups = micro_batch.topology.groups
-        micro_batch.begin(Batch(config, groups, hidden, inputs, self._convention))
+        micro_batch.open(Batch(config, groups, hidden, inputs, self._convention))
 
     # The ordinary schedules.
 
@@ -197,7 +202,7 @@ class Schedule:
         )
         if micro_batch := None if in_backward else self._open():
             packed, mask = kwargs.get("packed_seq_params"), kwargs.get("padding_mask")
-            self._begin(micro_batch, hidden, Inputs(*self._inputs[:2], packed, mask))
+            self._start(micro_batch, hidden, Inputs(*self._inputs[:2], packed, mask))
         self._since = internals.node_number()
         try:
             with self._enter(micro_batch):
@@ -210,7 +215,7 @@ class Schedule:
         return output
 
     def _layer_forward(self, position: int, forward: Call, *args: Any, **kwargs: Any) -> object:
-        with self._enter(micro_batch := self.current()):
+        with self._enter(micro_batch := self._find()):
             if micro_batch is not None:
                 micro_batch.before_layer(position)
             output = forward(*args, **kwargs)
@@ -240,7 +245,7 @@ class Schedule:
             hidden = embed()
             packed, mask = state.packed_seq_params, getattr(state, "padding_mask", None)
             inputs = Inputs(state.input_ids, state.position_ids, packed, mask)
-            self._begin(micro_batch, hidden, inputs)
+            self._start(micro_batch, hidden, inputs)
             if last is None:
                 micro_batch.finish()
             return hidden

@@ -32,7 +32,7 @@ _SUMS = [
     "proved",  # tokens that were compared with input_ids, of those
     "provable",  # that were replayed
     "wrong_tokens",
-    "uncovered",  # forwards with text in their padding
+    "faults",  # that `require` found
     "replays",  # forwards
     "failed",  # tokens of samples that came with no routes
     "unbalanced",  # imbalances, summed over
@@ -45,11 +45,6 @@ _SUMS = [
 ]
 # Of the routers' own choices, per rank. Later samples are still judged, but not tested for a cause.
 _KEPT_BYTES = 2**29
-TEXT_IN_PADDING = (
-    "The batch holds text where the sequences that you passed leave only padding. Pass one Routes "
-    "or length for every sequence, with all its tokens. If your padding is on the left or is not "
-    "one repeated token, pass token_index."
-)
 
 
 @dataclass
@@ -119,6 +114,8 @@ class Step(_Sums):
         error: What went wrong on this rank. Every rank raises it when the step ends.
         announced: The samples of its micro-batches, if the caller has given them.
         at_end: Work that waits for the device or for other ranks, and can be left until then.
+        closed: Whether the caller has left it.
+        faults: Flags on the device, each with the error that it stands for.
         wrong_tokens: For each forward, a function that lists them.
     """
 
@@ -127,7 +124,8 @@ class Step(_Sums):
     ) -> None:
         super().__init__()
         self.topology, self.rerun, self.implicit = topology, rerun, implicit
-        self.pending = not implicit
+        self.pending, self.closed = not implicit, False
+        self.faults: list[tuple[Tensor, str]] = []
         self.report = StepReport()
         self.error: str | None = None
         self.announced: list[list[Sample]] = []
@@ -170,6 +168,8 @@ class Step(_Sums):
             self.at_end.pop(0)()
         groups, shape, tally = self.topology.groups, self.topology.shape, self.counted
         sums = dict.fromkeys(_SUMS, 0) | self.sums | tally.sums | self._imbalances(tally)
+        if self.faults:
+            sums["faults"] = torch.stack([flag for flag, _ in self.faults]).sum()
         layers, dp = len(shape.moe_layers), groups.dp
         sizes = {
             "sums": (len(_SUMS),),
@@ -222,3 +222,11 @@ class Step(_Sums):
             dist.all_reduce(loads, group=group)
         before, after = (loads.amax(2) / loads.double().mean(2)).nan_to_num(1.0).sum(1)
         return dict(unbalanced=before, balanced=after, layer_calls=loads.shape[1])
+
+
+def require(step: Step | None, fault: Tensor | bool, message: str) -> None:
+    """Raise if `fault` is set: on all ranks when the step ends, and else now, after a wait."""
+    if isinstance(fault, Tensor) and step is not None and not step.closed:
+        step.faults.append((fault, message))
+    elif fault:
+        raise MoeExtError(message)

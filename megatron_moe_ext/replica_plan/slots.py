@@ -48,3 +48,9 @@ def slot_tables(experts: np.ndarray, ranges: np.ndarray, counts: np.ndarray) -> 
         home[:, row] = values.reshape(-1, *home.shape[2:])
     spare[:, 0], spare[:, 1:3], spare[:, 3] = held, ranges, total[layer, held]
     return table.reshape(layers, 4, -1)
+
+
+def slot_sizes(tables: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`[L, P]`: the tokens that each slot takes, if the source has exactly these `counts`."""
+    expert, start, stop, _ = tables.swapaxes(0, 1)
+    return np.asarray((stop - start) * (np.take_along_axis(counts, expert, axis=1) > 0))

@@ -2,7 +2,7 @@
 
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.models.shape import ModelShape
-from megatron_moe_ext.rollouts.routes import Routes, max_id
+from megatron_moe_ext.rollouts.routes import Routes, is_copied, max_id, stored
 
 
 def moe_rows(shape: ModelShape, layers: int, topk: int, name: str) -> tuple[int, ...]:
@@ -22,10 +22,10 @@ def moe_rows(shape: ModelShape, layers: int, topk: int, name: str) -> tuple[int,
 
 
 def layer_columns(shape: ModelShape, routes: Routes, name: str) -> tuple[int, ...]:
-    """`moe_rows`, for routes whose ids are checked too."""
-    _, layers, topk = routes.expert_ids.shape
+    """`moe_rows`, and a check of the ids. Replay checks uncopied ones as it cuts them."""
+    _, layers, topk = stored(routes).shape
     rows = moe_rows(shape, layers, topk, name)
-    if max_id(routes) >= shape.num_experts:
+    if is_copied(routes) and max_id(routes) >= shape.num_experts:
         beyond = (routes.expert_ids >= shape.num_experts).nonzero()
         token, layer, _ = (axis[0] for axis in beyond)
         raise MoeExtError(

@@ -44,13 +44,17 @@ class Routes:
         expert_ids: `[rows, L, K]` of any integer type, with -1 where there is no route. Row i
             holds the experts used when token i was the input. Takes T or T-1 rows.
         num_tokens: T. Defaults to the number of rows.
+        copy: With False it keeps the array itself, which you must then leave unchanged. A rank
+            then reads and checks only its own share of it.
     """
 
     _absent_layers: frozenset[int] = frozenset()
     _tokens: np.ndarray | None = None
     _declared: np.ndarray | None = None
 
-    def __init__(self, expert_ids: ArrayLike, *, num_tokens: int | None = None) -> None:
+    def __init__(
+        self, expert_ids: ArrayLike, *, num_tokens: int | None = None, copy: bool = True
+    ) -> None:
         ids = encoded.as_ids(expert_ids, "expert_ids")
         rows = len(ids)
         tokens = rows if num_tokens is None else whole_number("num_tokens", num_tokens, 0)
@@ -59,7 +63,17 @@ class Routes:
                 f"expert_ids has {rows} rows for {tokens} tokens, where {tokens} or {tokens - 1} "
                 "are needed. If the tokens were cut, call truncate() on the whole routes."
             )
-        self._fill(ids, tokens, start=0)
+        if copy:
+            self._fill(ids, tokens, start=0)
+        else:
+            self._stored, self._length = ids, tokens
+
+    def __getattr__(self, name: str) -> Any:
+        """Routes that were not copied are so once somebody needs all of them."""
+        if name not in ("_ids", "_max_id"):
+            raise AttributeError(name)
+        self._fill(self._stored, self._length, start=0)
+        return vars(self)[name]
 
     def _fill(self, ids: np.ndarray, tokens: int, start: int) -> None:
         encoded.check_size(tokens, *ids.shape[1:])
@@ -73,7 +87,7 @@ class Routes:
         self._ids: np.ndarray = np.full((tokens, *ids.shape[1:]), -1, dtype)
         self._ids[start : start + len(ids)] = ids
         self._ids.flags.writeable = False
-        self._max_id = high
+        self._stored, self._length, self._max_id = self._ids, tokens, high
         self._declared = np.arange(tokens) < start if start else None
 
     @classmethod
@@ -121,7 +135,7 @@ class Routes:
 
     @property
     def num_tokens(self) -> int:
-        return len(self._ids)
+        return self._length
 
     @property
     def token_ids(self) -> np.ndarray | None:
@@ -178,7 +192,7 @@ class Routes:
         vars(self).update(vars(make_routes(ids, *facts)))
 
     def __repr__(self) -> str:
-        return "Routes(tokens={}, layers={}, topk={})".format(*self._ids.shape)
+        return "Routes(tokens={}, layers={}, topk={})".format(self._length, *self._stored.shape[1:])
 
 
 # These are functions, so that they stay out of the public class.
@@ -240,6 +254,19 @@ def _frozen(tokens: np.ndarray) -> np.ndarray:
 def declared(routes: Routes) -> np.ndarray:
     """`[T]` bool: the tokens before a start offset or given to `with_live`. They need no route."""
     return np.zeros(routes.num_tokens, bool) if routes._declared is None else routes._declared
+
+
+def declares(routes: Routes) -> bool:
+    return routes._declared is not None
+
+
+def stored(routes: Routes) -> np.ndarray:
+    """`[T or T - 1, L, K]` of any integer type, without making a copy."""
+    return routes._stored
+
+
+def is_copied(routes: Routes) -> bool:
+    return "_ids" in vars(routes)
 
 
 def absent_layers(routes: Routes) -> frozenset[int]:

@@ -25,6 +25,8 @@ class Sample:
             None declares that the sample failed and has none.
         reward: Its reward, or None.
         name: What errors and findings call it. By default they give its place in the step.
+        last_loss: The position of the last token whose log-prob is used, such as T - 1. It promises
+            that nothing reads the model's output from there on, so those tokens need no route.
     """
 
     token_ids: np.ndarray
@@ -33,6 +35,7 @@ class Sample:
     routes: Routes | None = None
     reward: float | None = None
     name: str = ""
+    last_loss: int | None = None
 
     def __post_init__(self) -> None:
         with naming(self.name or "A sample"):
@@ -54,6 +57,9 @@ class Sample:
             logprobs=None if self.logprobs is None else _logprobs(self.logprobs, generated),
             reward=None if self.reward is None else finite_number("reward", self.reward),
             name=str(self.name),
+            last_loss=None
+            if self.last_loss is None
+            else whole_number("last_loss", self.last_loss, 0),
         )
 
     def __repr__(self) -> str:

@@ -27,17 +27,20 @@ class Sample:
 
 
 def samples(setup, seed=0, count=8, gaps=True):
-    """Random routes that favour the low experts and never use the last one."""
+    """Random routes that favour the low experts and never use the last one.
+
+    Only the first four have gaps, so a step has layers whose sizes are known and others.
+    """
     rng, settings = np.random.default_rng(seed), setup.settings
     experts, topk = settings["num_moe_experts"], settings["moe_router_topk"]
     result = []
-    for length in rng.integers(3, WIDTH - 1, count):
+    for number, length in enumerate(rng.integers(3, WIDTH - 1, count)):
         shape = (length - 1, settings["num_layers"])
         keys = rng.gumbel(size=(*shape, experts - 1)) + np.linspace(2.5, 0, experts - 1)
         ids = np.argsort(-keys)[..., :topk]
         if gaps:
-            ids[rng.random(shape) < 0.03] = 0  # never written
-            ids[rng.random(shape) < 0.03] = -1
+            for absent in (0, -1):  # 0 was never written
+                ids[(rng.random(shape) < 0.03) & (number < 4)] = absent
         ids[:, np.array(settings["moe_layer_freq"]) == 0] = 0
         result.append(Sample(rng.integers(models.VOCABULARY, size=length), ids))
     return result
@@ -115,7 +118,10 @@ def micro_batch(group, setup):
         if setup.run.get("linear_cp_layout") != setup.run.get("attention_cp_layout"):
             inputs["cp_batch"] = _both_cp_layouts(bounds, setup)
     rows = setup.moe_layers if setup.moe_rows_only else slice(None)
-    described = [ext.Sample(sample.tokens, routes=sample.ids[:, rows]) for sample in group]
+    described = [
+        ext.Sample(item.tokens, routes=item.ids[:, rows], last_loss=len(item.tokens) - 1)
+        for item in group
+    ]
     extra = {"token_index": index} if setup.batching == "reversed" else {}
     return MicroBatch(inputs, mask, [item.routes for item in described], extra, described)
 

@@ -12,7 +12,6 @@ if importlib.util.find_spec("nemo_rl") is None:
 from tests.trainers import nemo_rl_on_cpu as trainer
 
 # isort: split
-import numpy as np
 
 import megatron_moe_ext as ext
 from tests.support import layouts, oracle, ranks, training
@@ -41,7 +40,7 @@ def check_r3(setup, folder, spares=0, **changes):
     checks.assert_metrics(ranks.run(setup.world, rank, timeout=120)[0], wanted, spares)
     statistics = ext.read_statistics(folder / "statistics")
     assert statistics.steps == (5, 6)
-    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
+    wanted.assert_counts(statistics.counts[1])
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -106,7 +105,7 @@ def test_a_step_in_parts_equals_one_rank(tmp_path):
     ranks.run(2, rank, timeout=120)
     statistics = ext.read_statistics(tmp_path / "statistics")
     assert set(statistics.steps) == {1}
-    np.testing.assert_array_equal(statistics.counts.sum(0), wanted.counts)
+    wanted.assert_counts(statistics.counts.sum(0))
 
 
 @pytest.mark.parametrize("replay", [True, False])

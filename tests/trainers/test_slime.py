@@ -48,7 +48,7 @@ def check_r3(setup, folder, flags="", spares=0):
     checks.assert_metrics(logged(folder, 6), wanted, spares)
     statistics = ext.read_statistics(folder / "statistics")
     assert statistics.steps == (5, 6)
-    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
+    wanted.assert_counts(statistics.counts[1])
 
 
 @pytest.mark.parametrize("spares", [0, 1])

@@ -17,7 +17,6 @@ from tests.trainers import checks, segments, swift_on_cpu
 from tests.trainers.probe import ENGINE_IDS, TOKENS, Probe
 
 # isort: split
-import numpy as np
 import torch
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
@@ -171,7 +170,7 @@ def check_r3(setup, folder, spares=0):
     checks.assert_metrics(logged(folder, 6), wanted, spares)
     statistics = ext.read_statistics(folder / "statistics")
     assert statistics.steps == (5, 6)
-    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
+    wanted.assert_counts(statistics.counts[1])
 
 
 @pytest.mark.parametrize("spares", [0, 1])

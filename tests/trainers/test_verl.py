@@ -24,7 +24,6 @@ from tests.trainers.probe import ENGINE_IDS, TOKENS, Probe
 from tests.trainers.verl_on_cpu import jagged
 
 # isort: split
-import numpy as np
 import torch
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from verl.models.mcore import util
@@ -125,7 +124,7 @@ def check_r3(setup, folder, flags="", spares=0, padded=False):
     assert any(results)
     statistics = ext.read_statistics(folder / "statistics")
     assert statistics.steps == (5, 6)
-    np.testing.assert_array_equal(statistics.counts[1], wanted.counts)
+    wanted.assert_counts(statistics.counts[1])
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -167,7 +166,7 @@ def test_rays_workers_replay_and_balance(way, tmp_path, monkeypatch):
     assert f"{checks.ACTIVE} verl. It replays the engine's" in done.stderr
     checks.assert_metrics(json.loads((tmp_path / "logged").read_text()), wanted, spares=1)
     counts = ext.read_statistics(tmp_path / "statistics").counts
-    np.testing.assert_array_equal(counts, [wanted.counts])
+    wanted.assert_counts(*counts)
 
 
 FIXED = (

@@ -46,8 +46,8 @@ def test_gathering_inverts_slicing(lengths, cp, sp, packed, contiguous):
     gathered = [np.full((n, 2, 3), -2) for n in lengths]
     for rows in every_rank(lengths, cp, sp, packed, contiguous):
         ids = rows.take(
-            [Routes(part) for part in whole], [[1, 3]] * len(whole), whole[0].shape[2]
-        ).transpose(2, 0, 1)
+            [Routes(part) for part in whole], [[1, 3]] * len(whole), whole[0].shape[2], 999
+        )[0].transpose(2, 0, 1)
         assert (ids[~rows.real] == -1).all()
         for (sequence, position), row in zip(rows.tokens(), ids[rows.real], strict=True):
             gathered[sequence][position] = row
@@ -75,7 +75,7 @@ def test_context_parallel_order(contiguous, kept):
 def test_last_tokens_without_a_row_do_not_shift_the_next_sequence():
     routes = [Routes([[[1]], [[2]]], num_tokens=3), Routes([[[3]]], num_tokens=2)]
     rows = Rows(layout.packed_index([3, 2], [3, 2], Shard()), [3, 2], Shard())
-    assert rows.take(routes, [[0], [0]], 1).ravel().tolist() == [1, 2, -1, 3, -1]
+    assert rows.take(routes, [[0], [0]], 1, 999)[0].ravel().tolist() == [1, 2, -1, 3, -1]
 
 
 def test_a_trainer_may_leave_out_last_tokens():
@@ -94,14 +94,18 @@ def test_context_parallel_padding_needs_no_rows():
     routes = Routes(np.arange(4).reshape(4, 1, 1), num_tokens=5)
     shards = [Shard(2, 0), Shard(2, 1)]
     rows = [Rows(layout.packed_index([5], [8], shard), [5], shard) for shard in shards]
-    taken = [part.take([routes], [[0]], 1).ravel().tolist() for part in rows]
+    taken = [part.take([routes], [[0]], 1, 999)[0].ravel().tolist() for part in rows]
     assert taken == [[0, 1, -1, -1], [2, 3, -1, -1]]
 
 
 def test_repeated_ids_become_gaps_and_wide_ids_survive():
     ids = np.array([[[0, 0]], [[5, 5]], [[1, 300]]], dtype=np.uint16)
     rows = Rows(np.arange(3)[None], [3], Shard())
-    assert rows.take([Routes(ids)], [[0]], 2)[0].T.tolist() == [[-1, -1], [-1, -1], [1, 300]]
+    assert rows.take([Routes(ids)], [[0]], 2, 999)[0][0].T.tolist() == [
+        [-1, -1],
+        [-1, -1],
+        [1, 300],
+    ]
 
 
 @seeded

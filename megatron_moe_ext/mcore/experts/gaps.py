@@ -3,11 +3,14 @@
 Shapes: L MoE layers of the chunk that take routes, R router rows.
 """
 
+import math
+
 import numpy as np
 
 from megatron_moe_ext.mcore.micro_batch import MicroBatch, Part
 from megatron_moe_ext.mcore.step import Forward, Tally
-from megatron_moe_ext.rollouts.routes import Routes, declared, has_route
+from megatron_moe_ext.rollouts.routes import declared, declares, has_route, stored
+from megatron_moe_ext.rollouts.sample import Sample
 
 _APPENDED = 4  # tokens, such as an EOS, that a trainer may put after the engine's
 
@@ -35,40 +38,47 @@ def _count(
     unmasked: np.ndarray | None,
 ) -> None:
     """`routers` marks the chunk's layers that take routes, and `replayed` has a row for each."""
-    expected = forward.rows.expects_route() & (True if unmasked is None else unmasked)
-    needed, generated = np.zeros((2, len(expected)), bool)
-    for i, rows, positions in forward.rows.sequences if replayed is not None else ():
-        if (routes := (sample := forward.samples[i]).routes) is None:
-            tally.add(failed=np.count_nonzero(expected[rows]))
-            continue
-        end = _end_of_routes(routes)
-        if unmasked is not None:  # routes that are stored padded hide which token is the last
-            expected[rows[positions == end]] = False
-        needed[rows] = expected[rows] & ~declared(routes)[positions]
-        # With no prompt length, a gap at the end stands for the generation.
-        start = sample.prompt_length or end * (routes.num_tokens - 1 - end > _APPENDED)
-        generated[rows] = positions >= start
+    rows, samples = forward.rows, forward.samples
+    expected = rows.expects_route() & (True if unmasked is None else unmasked)
+    by_layer = np.zeros((len(routers), 4), np.int64)
+    if replayed is None:
+        by_layer[routers, :2] = expected.sum()
+        return tally.add_rows("missing", forward.ordinals[0], by_layer)
+    ends = [_end_of_routes(s, wanted=unmasked is not None or not s.prompt_length) for s in samples]
+    if unmasked is not None:  # routes that are stored padded hide which token is the last
+        expected &= rows.position != rows.of_sequence(ends)
+    failed = expected & rows.of_sequence([sample.routes is None for sample in samples])
+    last_loss = rows.of_sequence(
+        [math.inf if s.last_loss is None else s.last_loss for s in samples]
+    )
+    needed = expected & ~failed & (rows.position < last_loss)
+    for i, mine, positions in rows.sequences:
+        if (routes := samples[i].routes) is not None and declares(routes):
+            needed[mine] &= ~declared(routes)[positions]
+    # With no prompt length, a gap at the end stands for the generation.
+    starts = [
+        sample.prompt_length or end * (len(sample.token_ids) - 1 - end > _APPENDED)
+        for sample, end in zip(samples, ends, strict=True)
+    ]
+    generated = needed & (rows.position >= rows.of_sequence(starts))
 
-    by_layer = np.outer(routers, [expected.sum(), expected.sum(), 0, needed.sum()])
-    if replayed is not None:
-        absent = ~replayed[routers] & expected
-        by_row = np.zeros(len(needed), np.int64)
-        by_layer[routers, 0] = 0
-        if absent.any():
-            by_layer[routers, 0], by_layer[routers, 2] = absent.sum(1), (absent & needed).sum(1)
-            by_row = absent.sum(0)
-        pairs = np.stack([by_row, np.full_like(by_row, len(absent))]) * needed
-        cells = np.concatenate([pairs, pairs * generated])
-        by_sample = np.zeros((len(forward.samples), 4), np.int64)
-        for i, rows, _ in forward.rows.sequences:
-            by_sample[i] = cells[:, rows].sum(1)
-        tally.add_rows("gaps", forward.first, by_sample)
+    absent = ~replayed[routers] & expected
+    by_layer[routers, 1], by_layer[routers, 3], by_row = expected.sum(), needed.sum(), 0
+    if absent.any():
+        by_layer[routers, 0], by_layer[routers, 2] = absent.sum(1), (absent & needed).sum(1)
+        by_row = absent.sum(0)
+    cells = (part * weight for part in (needed, generated) for weight in (by_row, len(absent)))
+    by_sample = np.stack([np.bincount(rows.sequence, part, len(samples)) for part in cells], axis=1)
+    tally.add(failed=failed.sum())
+    tally.add_rows("gaps", forward.first, by_sample)
     tally.add_rows("missing", forward.ordinals[0], by_layer)
 
 
-def _end_of_routes(routes: Routes) -> int:
-    """The position after the last one that has a route in any layer."""
-    ids = routes.expert_ids[:-1]
-    if has_route(ids[-1:]).any():
-        return len(ids)
-    return int(np.flatnonzero(has_route(ids).any(axis=1)).max(initial=-1)) + 1
+def _end_of_routes(sample: Sample, wanted: bool) -> int:
+    """The position after the last that has a route in any layer, or T - 1 if it is not `wanted`."""
+    end = max(len(sample.token_ids) - 1, 0)
+    if not wanted or sample.routes is None or has_route(stored(sample.routes)[end - 1 : end]).any():
+        return end
+    return (
+        int(np.flatnonzero(has_route(stored(sample.routes)[:end]).any(axis=1)).max(initial=-1)) + 1
+    )

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_moe_ext.diagnosis.agreement import PARTS, parts_of
+from megatron_moe_ext.diagnosis.agreement import PARTS, QUARTERS, quarters_of, repeats
 from megatron_moe_ext.mcore.experts import recordings
 from megatron_moe_ext.mcore.micro_batch import MicroBatch, Part
+from megatron_moe_ext.mcore.step import Forward
+from megatron_moe_ext.rollouts.routes import stored
 
 
 class Replay(Part):
@@ -53,11 +55,12 @@ class Replay(Part):
         """Count agreement and overlap, by layer and by part of a sample."""
         forward, tally, ids = micro_batch.forward, micro_batch.tally, self._ids
         assert forward and tally and micro_batch.replayed is not None
-        parts = np.zeros(ids.shape[2], dtype=np.int64)  # padding is never replayed
-        for i, rows, positions in forward.rows.sequences:
-            if (routes := (sample := forward.samples[i]).routes) is not None:
-                within = parts_of(routes.expert_ids, sample.prompt_length, positions)
-                parts[rows] = 2 * PARTS * i + within
+        rows, samples = forward.rows, forward.samples
+        prompts = rows.of_sequence([sample.prompt_length for sample in samples])
+        parts = quarters_of(rows.position, prompts, rows.of_sequence(rows.lengths))
+        repeating = _repeating(micro_batch, forward)
+        parts[repeating] += QUARTERS - parts[repeating] % PARTS
+        parts = (parts + 2 * PARTS * rows.sequence) * rows.real  # padding is never replayed
         part, replayed = map(micro_batch.on_device, (parts, micro_batch.replayed))
         if micro_batch.batch.masked and micro_batch.real is not None:
             replayed = replayed & micro_batch.real
@@ -74,3 +77,20 @@ class Replay(Part):
         tally.add_rows("layers", micro_batch.ordinals[0], by_layer)
         tally.add_rows("samples", forward.first, by_part.view(-1, 2, PARTS, 3))
         tally.keep(forward, own)
+
+
+def _repeating(micro_batch: MicroBatch, forward: Forward) -> np.ndarray:
+    """The rows whose route is that of the token before them, in every layer of the model."""
+    rows, ids, replayed = forward.rows, micro_batch.known_ids, micro_batch.replayed
+    assert ids is not None and replayed is not None
+    # One layer of this rank's share rules out nearly all, without a look at the whole routes.
+    layer = int(replayed.sum(axis=1).argmax())
+    order = np.flatnonzero(replayed[layer])
+    order = order[np.argsort(rows.offset[order], kind="stable")]
+    alike = order[1:][(ids[layer][:, order[1:]] == ids[layer][:, order[:-1]]).all(axis=0)]
+    found = [alike[:0]]
+    for i in np.unique(rows.sequence[alike]):
+        mine, routes = alike[rows.sequence[alike] == i], forward.samples[i].routes
+        assert routes is not None
+        found.append(mine[repeats(stored(routes), rows.position[mine])])
+    return np.concatenate(found)

@@ -7,12 +7,11 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.mcore import internals
+from megatron_moe_ext.mcore.hosts import Hosts, own_group
 from megatron_moe_ext.mcore.micro_batch import Current, MicroBatch, Part, Run
 from megatron_moe_ext.mcore.model import Chunk, Topology
 from megatron_moe_ext.mcore.replicas import costs, exactness, plan, transfer
@@ -56,16 +55,14 @@ class Plans(Part):
 class Balancer:
     """Making it is collective, and raises on all ranks if any has a setting that cannot work."""
 
-    def __init__(self, chunks: Sequence[Chunk], topology: Topology, config: Config) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], topology: Topology, config: Config, hosts: Hosts
+    ) -> None:
         self._config, groups = config, topology.groups
         self.forecast = plan.Forecast(topology.shape)
         # NCCL runs a group's operations in order, so the dispatcher's would wait for a transfer.
-        self._links = transfer.own_group(groups.ep)
-        # Expert-TP ranks pool their tokens, so they need one plan. It goes over gloo, so as not to
-        # wait for the GPU, unless the job has turned gloo off.
-        self._hosts, self._on_host = groups.tp_ep, dist.get_backend(groups.tp_ep) == "gloo"
-        if not self._on_host and internals.job_uses_gloo():
-            self._hosts, self._on_host = transfer.own_group(groups.tp_ep, "gloo"), True
+        self._links = own_group(groups.ep)
+        self._hosts = hosts  # expert-TP ranks pool their tokens, so they need one plan
         nodes = costs.find_nodes(groups.ep, config.ranks_per_node)
         with topology.failing_together():
             layers = {
@@ -132,19 +129,23 @@ class Balancer:
             self._started.add(micro_batch.chunk_number)
             if run.size > 1 and self._config.balance_for == "time":
                 ahead = self.forecast.ahead(micro_batch, min(run.size, _SAMPLES))[rows], run.size
-        through = torch.device("cpu") if self._on_host else micro_batch.batch.device
-        flags, experts, tables, times = plan.plan_layers(
+        counts = self.forecast.of(micro_batch, micro_batch.known_counts())[rows]
+        flags, experts, tables, traffic, times = plan.plan_layers(
             self._states(micro_batch, ordinals),
-            self.forecast.of(micro_batch, micro_batch.known_ids)[rows],
+            counts,
             ahead,
             self._config,
-            self._hosts,
-            functools.partial(transfer.exchange, self._hosts, through),
+            self._hosts.group,
+            functools.partial(self._hosts.exchange, device=micro_batch.batch.device),
         )
+        # Nothing is known of the other ranks in a layer that is not balanced.
+        micro_batch.vetoes[:], micro_batch.traffic = plan.VETOES, {}
         for ordinal, flag in zip(ordinals, flags, strict=True):
             if flag & plan.CHANGED:
                 micro_batch.fail(self.layers[ordinal].original.changed_message)
                 return {ordinal: Plan(ordinal) for ordinal in ordinals}
+        micro_batch.vetoes[rows] = np.array(flags) & plan.VETOES
+        micro_batch.traffic = dict(zip(rows, traffic, strict=True))
         if micro_batch.tally is not None:
             micro_batch.tally.add(planned=1, **times)
         on_device = micro_batch.on_device(tables) if experts.max() >= 0 else None
@@ -170,7 +171,8 @@ class Balancer:
             kept = self._pool.kept.get(ordinal)
             written = kept is not None and kept.sent_versions not in (None, kept.versions())
             flags = (
-                plan.CHANGED * layer.has_changed()
+                int(micro_batch.vetoes[micro_batch.ordinals.index(ordinal)])
+                | plan.CHANGED * layer.has_changed()
                 | plan.WRITTEN * written
                 | plan.INDIRECT * (not (reduced and layer.experts.has_plain_gradients()))
                 | layer.experts.trainable_bits() * micro_batch.training << plan.TRAINABLE_SHIFT

@@ -15,7 +15,7 @@ from megatron_moe_ext.mcore.model import Topology, gather_objects
 # The expert's number in a parameter name of SequentialMLP, then of TEGroupedMLP.
 _EXPERT = re.compile(r"(?<=^local_experts\.)\d+|(?:(?<=\.weight)|(?<=\.bias))\d+$")
 _ADAPTER_SETTING = re.compile("scal|alpha|adapter|^enabled$")
-_MOST_PARAMETERS = 59  # of one expert: ranks exchange a bit for each
+_MOST_PARAMETERS = 57  # of one expert: ranks exchange a bit for each
 # What is around the whole module sees the replicas' tokens too. `Dispatch` watches that.
 _AROUND = [("experts", kind) for kind in ("a hook", "its own forward", "its own __getstate__")]
 

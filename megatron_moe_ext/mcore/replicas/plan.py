@@ -9,6 +9,7 @@ S spare slots per rank, P slots in all, G ranks that plan together.
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,22 +17,17 @@ import torch.distributed as dist
 
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore.micro_batch import MicroBatch
+from megatron_moe_ext.layout import count_routes
+from megatron_moe_ext.mcore.micro_batch import MicroBatch, Traffic
 from megatron_moe_ext.mcore.model import route_columns
 from megatron_moe_ext.models.shape import ModelShape
-from megatron_moe_ext.replica_plan.slots import share_out, slot_tables
+from megatron_moe_ext.replica_plan.slots import share_out, slot_sizes, slot_tables
 from megatron_moe_ext.replica_plan.timed import Choice, Costs, plan_for_time, stock_time
+from megatron_moe_ext.rollouts.routes import stored
 
 # What each rank says of each layer, beside its counts. A plan has the OR over the ranks.
-CHANGED, WRITTEN, INDIRECT = 1, 2, 4
-TRAINABLE_SHIFT = 3  # one bit for each of an expert's parameters
-
-
-def count_routes(ids: np.ndarray, num_experts: int) -> np.ndarray:
-    """`[L, 1 + E]` from `ids` `[L, ...]`. Missing routes come first."""
-    # A shift within 16 bits is much faster than one in 64.
-    shifted = (ids.astype(np.int16, copy=False) + np.int16(1)).view(np.uint16)
-    return np.stack([np.bincount(layer.ravel(), minlength=1 + num_experts) for layer in shifted])
+VETOES, CHANGED, WRITTEN, INDIRECT = 3, 4, 8, 16  # the first two bits are the micro-batch's
+TRAINABLE_SHIFT = 5  # one bit for each of an expert's parameters
 
 
 class Forecast:
@@ -48,15 +44,11 @@ class Forecast:
         if counts.any():
             self._shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
 
-    def of(self, micro_batch: MicroBatch, ids: np.ndarray | None) -> np.ndarray:
-        """`[L, E]`, from the `ids` `[L, ...]` that are known."""
+    def of(self, micro_batch: MicroBatch, known: np.ndarray) -> np.ndarray:
+        """`[L, E]`, from the counts `[L, 1 + E]` that have the missing routes first."""
         # A rerun is compared bit by bit with the first run, so it must have that run's plans.
         rerun = micro_batch.step is not None and micro_batch.step.rerun
         shares = (self._earlier if rerun else self._shares)[micro_batch.ordinals]
-        if ids is None:
-            cells = np.prod(micro_batch.batch.shape) * self._shape.topk
-            return np.rint(cells * shares).astype(np.int64)
-        known = count_routes(ids, self._shape.num_experts)
         return known[:, 1:] + np.rint(known[:, :1] * shares).astype(np.int64)
 
     def ahead(self, micro_batch: MicroBatch, samples: int) -> np.ndarray:
@@ -67,16 +59,18 @@ class Forecast:
         # Any equal share of the tokens will do, as the ranks' counts are only ever added up.
         first, every = shard.cp_rank * shard.sp_size + shard.sp_rank, shard.cp_size * shard.sp_size
 
-        def ids(sample: int) -> np.ndarray | None:
+        def counts(sample: int) -> np.ndarray:
             routes = announced[sample * len(announced) // samples] if announced else []
-            try:
+            with suppress(MoeExtError, ValueError):  # a hint: `replay` reports what does not fit
                 columns = route_columns(routes, micro_batch.topology, micro_batch.ordinals)
-            except MoeExtError:  # only a hint: `replay` reports routes that do not fit
-                return None
-            parts = [r.expert_ids[first::every, at] for r, at in zip(routes, columns, strict=True)]
-            return np.concatenate(parts).swapaxes(0, 1) if parts else None
+                parts = [stored(r)[first::every, at] for r, at in zip(routes, columns, strict=True)]
+                ids = np.concatenate(parts).swapaxes(0, 1).clip(-1, self._shape.num_experts - 1)
+                return count_routes(ids, self._shape.num_experts)
+            unknown = np.zeros((len(micro_batch.places), 1 + self._shape.num_experts), np.int64)
+            unknown[:, 0] = np.prod(micro_batch.batch.shape) * self._shape.topk
+            return unknown
 
-        return np.stack([self.of(micro_batch, ids(sample)) for sample in range(samples)], axis=1)
+        return np.stack([self.of(micro_batch, counts(n)) for n in range(samples)], axis=1)
 
 
 class LayerState(NamedTuple):
@@ -97,14 +91,14 @@ def plan_layers(
     config: Config,
     group: dist.ProcessGroup,
     exchange: Callable[[np.ndarray], np.ndarray],
-) -> tuple[list[int], np.ndarray, np.ndarray, dict[str, int]]:
+) -> tuple[list[int], np.ndarray, np.ndarray, list[Traffic], dict[str, int]]:
     """Collective: `exchange` is an all-to-all over `group`. `counts` `[L, E]` are this rank's.
 
     `ahead` holds samples `[L, samples, E]` of the schedule's micro-batches, and their number.
 
     Returns:
         The layers' flags, each spare slot's expert `[L, ranks, S]`, this rank's `slot_tables`
-        `[L, 4, P]`, and the modelled times of the layers that this rank planned.
+        `[L, 4, P]` and traffic, and the modelled times of the layers that this rank planned.
     """
     size, slots = group.size(), (len(layers[0].costs.nodes), config.spare_experts_per_rank)
 
@@ -117,8 +111,10 @@ def plan_layers(
     heard = deal(np.column_stack([counts, [(layer.flags, layer.traits) for layer in layers]]))
     if ahead is not None:
         samples = deal(ahead[0]).sum(axis=1)[:, np.arange(ahead[1]) * ahead[0].shape[1] // ahead[1]]
-    # For each rank and own layer: the flags, and each slot's expert, start and stop.
-    told = np.zeros((size, len(heard), 1 + 3 * slots[0] * slots[1]), dtype=np.int64)
+    # For each rank and own layer: the flags, each spare slot's expert, start and stop, and what
+    # each rank will send to its slots.
+    head, local = 1 + 3 * slots[0] * slots[1], counts.shape[1] // slots[0] + slots[1]
+    told = np.zeros((size, len(heard), head + size * local), dtype=np.int64)
     times = dict(stock_time=0, saving=0)
     for own, layer in enumerate(layers[group.rank() :: size]):
         by_source, (said, traits) = heard[own, :, :-2], heard[own, :, -2:].T
@@ -129,13 +125,19 @@ def plan_layers(
         choice = _choose(layer._replace(flags=flags), load, later, config)
         times["stock_time"] += int(stock_time(load, layer.costs))
         times["saving"] += choice.saving
-        ranges = share_out(choice.experts, choice.tokens, by_source).reshape(size, -1)
-        told[:, own, : -ranges.shape[1]] = np.append(flags, choice.experts)
-        told[:, own, -ranges.shape[1] :] = ranges
+        ranges, experts = (
+            share_out(choice.experts, choice.tokens, by_source),
+            np.tile(choice.experts, (size, 1, 1)),
+        )
+        sent = slot_sizes(slot_tables(experts, ranges, by_source), by_source)  # [G, P]
+        arriving = sent.reshape(size, slots[0], local).swapaxes(0, 1).repeat(size // slots[0], 0)
+        parts = np.full(size, flags), experts, ranges, arriving
+        told[:, own] = np.hstack([part.reshape(size, -1) for part in parts])
     mine = exchange(told).swapaxes(0, 1).reshape(-1, told.shape[2])[: len(layers)]
-    by_slot = mine[:, 1:].reshape(len(layers), 3, *slots)
+    by_slot = mine[:, 1:head].reshape(len(layers), 3, *slots)
     tables = slot_tables(by_slot[:, 0], by_slot[:, 1:], counts)
-    return mine[:, 0].tolist(), by_slot[:, 0], tables, times
+    traffic = map(Traffic, slot_sizes(tables, counts), mine[:, head:].reshape(-1, size, local))
+    return mine[:, 0].tolist(), by_slot[:, 0], tables, list(traffic), times
 
 
 def _choose(

@@ -22,8 +22,6 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from megatron_moe_ext.mcore import internals
-from megatron_moe_ext.mcore.batch import to_device
-from megatron_moe_ext.mcore.model import gather_objects
 
 _ALIGNMENT = 16  # bytes, for the matrix kernels
 _accumulating: set[torch.cuda.Stream] = set()  # the streams on which DDP's hooks have run
@@ -51,25 +49,6 @@ def add_to_main_grad(parameter: Tensor, gradient: Tensor) -> None:
     for stream in _accumulating:
         torch.cuda.current_stream().wait_stream(stream)
     parameter.main_grad.add_(gradient)  # type: ignore[attr-defined]
-
-
-@functools.cache
-def own_group(like: dist.ProcessGroup, backend: str | None = None) -> dist.ProcessGroup:
-    """Another group of the same ranks, for all models. Making it is collective over the job."""
-    assert dist.group.WORLD is not None
-    ranks = gather_objects(tuple(dist.get_process_group_ranks(like)), dist.group.WORLD)
-    timeout = internals.timeout_of(like)
-    # By this name: slime replaces it, to rebuild the groups after it has offloaded.
-    made = {part: dist.new_group(list(part), timeout, backend) for part in sorted(set(ranks))}
-    return made[ranks[dist.get_rank()]]
-
-
-def exchange(group: dist.ProcessGroup, device: torch.device, by_rank: np.ndarray) -> np.ndarray:
-    """Send `by_rank[r]` to rank r through `device`, and return what each rank sent here."""
-    arrived = np.empty(by_rank.shape, by_rank.dtype)
-    incoming, outgoing = (to_device(a, device) for a in (arrived, np.ascontiguousarray(by_rank)))
-    dist.all_to_all_single(incoming, outgoing, group=group)
-    return arrived if incoming.is_cpu else incoming.cpu().numpy()
 
 
 class Packing:
