@@ -9,6 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from megatron_moe_ext.checks import MAX_RANKS, MAX_SLOTS
 from megatron_moe_ext.diagnosis.finding import Cause
+from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import local_path
 from megatron_moe_ext.placement.cluster import check_groups
@@ -53,6 +54,7 @@ class Config:
     min_agreement: Share = 0.5
     ignored_causes: tuple[Cause, ...] = ()
     max_fallback_fraction: Share = 0.1
+    max_k3: Annotated[float, Field(gt=0)] = MAX_K3
     strict: bool = False
     fast_dispatch: bool = True
     dump_path: LocalPath | None = None
@@ -67,6 +69,7 @@ SHARED_KEYS = [
     "min_agreement",
     "ignored_causes",
     "max_fallback_fraction",
+    "max_k3",
     "strict",
     "fast_dispatch",
 ]

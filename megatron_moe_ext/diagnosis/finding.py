@@ -19,6 +19,10 @@ Cause = Literal[
     "wrong_sample",
     "unknown",
     "missing",
+    "temperature",
+    "logprob_shift",
+    "not_logprobs",
+    "truncation",
 ]
 CAUSES: tuple[str, ...] = (*get_args(Cause), "wrong_tokens")
 _NAMED = 5
@@ -27,7 +31,7 @@ S = TypeVar("S", int, str)  # the checks know samples by number, and people by n
 
 @dataclass(frozen=True, kw_only=True)
 class Finding(Mapping[str, Any], Generic[S]):
-    """A fault in a step's routes. It is also a mapping, so `dict(finding)` is ready for JSON.
+    """A fault in a step. It is also a mapping, so `dict(finding)` is ready for JSON.
 
     Attributes:
         cause: What is wrong, as one of a fixed set of names.
@@ -35,7 +39,7 @@ class Finding(Mapping[str, Any], Generic[S]):
         layer: The first bad layer as the engine numbers it, or None.
         evidence: What was measured.
         remedy: What to do about it.
-        stops: Whether it shows that the routes do not belong, which ends the step.
+        stops: Whether it is a proved mismatch, which ends the step.
     """
 
     cause: str

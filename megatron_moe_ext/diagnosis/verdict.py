@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from megatron_moe_ext.checks import finite_number, number_array
 from megatron_moe_ext.diagnosis.causes import LOW
+from megatron_moe_ext.diagnosis.finding import Finding
 from megatron_moe_ext.diagnosis.mismatch import counted_logprobs
 from megatron_moe_ext.errors import MoeExtError
 
@@ -24,8 +25,11 @@ _ONE_ROLLOUT = 5  # how many times the limit a single rollout may reach
 _AGREES = 0.9
 _LEAST_KEPT = -2.5  # the log of the least mass that top-p or top-k is taken to keep
 _FEWEST = 30  # tokens on which a cause is tested
+# The mean of trainer over engine is 1 whatever their weights. Truncation makes it the mass kept.
+LEAST_RATIO = 0.99
+# In a step: the tokens that a stop needs, and the ratio of temperatures that drift does not reach.
+_PROOF_TOKENS, _BEYOND_DRIFT = 500, 1.35
 
-Finding = dict[str, Any]
 Rescore = Callable[[np.ndarray, list[float]], ArrayLike]
 
 _PROCESSED = (
@@ -47,6 +51,19 @@ _REMEDIES = {
     f"{_PROCESSED} For a quantized engine or rollouts of older weights, raise max_k3 (--max-k3).",
     "unknown": "Save these rollouts, and run moe-ext replay on them with the engine's weights.",
 }
+_IN_STEP = {
+    "temperature": "Give the trainer the engine's temperature, and have the engine include it in "
+    "its log-probs: vLLM with logprobs_mode=processed_logprobs.",
+    "truncation": "The trainer normalises over tokens that the engine could not sample, which "
+    "biases the ratio. Turn top-p and top-k off, or replay the sampling mask.",
+    "weights": "Check that the last weight update reached every engine whole. For a quantized "
+    "engine or an asynchronous run, raise max_k3 in the config.",
+}
+TRUNCATED: Finding[str] = Finding(
+    cause="truncation",
+    evidence="The engine samples with top-p or top-k, and the trainer does not follow it.",
+    remedy=_IN_STEP["truncation"],
+)
 
 
 def diagnose_logprobs(
@@ -94,6 +111,42 @@ def diagnose_logprobs(
     return _judge(scores, float(max_k3))
 
 
+def in_step(
+    trainer: np.ndarray, engine: np.ndarray, rollout: np.ndarray, max_k3: float, first: bool
+) -> list[Finding[int]]:
+    """The verdict on `[N]` tokens of a step, whose routes are judged apart.
+
+    Training can sharpen a policy as a lower temperature does. So a small ratio of temperatures
+    stops only the `first` step, in which the engine has the trainer's weights.
+    """
+    findings = []
+    scores = _Scores(trainer, engine, rollout, None, None, 1.0, None)
+    for found in _judge(scores, max_k3)["findings"]:
+        cause, evidence = found["cause"], found["evidence"]
+        # Among many rollouts, some short one fits any pattern by chance.
+        tokens = np.isin(rollout, found["rollouts"]).sum()
+        stops = bool(tokens >= min(_PROOF_TOKENS, max(len(rollout) / 2, _FEWEST)))
+        if cause == "temperature":
+            evidence += " That takes the trainer's as 1."
+            stops &= first or abs(math.log(found["temperature"])) > math.log(_BEYOND_DRIFT)
+        elif cause == "not_logprobs":
+            stops &= bool((are_logprobs(trainer) & are_logprobs(engine)).mean() < 0.5)
+        else:
+            stops &= cause == "logprob_shift"
+        cause = "weights" if cause == "unknown" else cause
+        remedy = _IN_STEP.get(cause, found["remedy"])
+        findings.append(
+            Finding(
+                cause=cause,
+                samples=found["rollouts"],
+                evidence=evidence,
+                remedy=remedy,
+                stops=stops,
+            )
+        )
+    return findings
+
+
 @dataclass
 class _Scores:
     trainer: np.ndarray  # [N]
@@ -108,7 +161,7 @@ class _Scores:
 def _judge(scores: _Scores, max_k3: float) -> dict[str, Any]:
     findings, valid = [], np.ones(len(scores.rollout), bool)
     for side, values in {"trainer": scores.trainer, "engine": scores.engine}.items():
-        bad = ~(np.isfinite(values) & (values < 0.01))
+        bad = ~are_logprobs(values)
         if bad.any():
             evidence = (
                 f"{bad.sum()} of the {side}'s {len(bad)} log-probs are NaN, infinite or above 0. "
@@ -116,20 +169,27 @@ def _judge(scores: _Scores, max_k3: float) -> dict[str, Any]:
             )
             findings.append(_finding("not_logprobs", scores.rollout[bad], evidence))
         valid &= ~bad
-    k3 = _k3(scores.trainer[valid], scores.engine[valid])
-    if numbers := _wrong_rollouts(k3, scores.rollout[valid], max_k3):
+    k3 = capped_k3(scores.trainer[valid], scores.engine[valid])
+    if numbers := wrong_rollouts(k3, scores.rollout[valid], max_k3):
         findings.append(_explain(scores, valid & np.isin(scores.rollout, numbers), max_k3))
+    elif (kept := _mass_kept(scores.trainer[valid], scores.engine[valid])) is not None:
+        evidence = f"The trainer's probabilities are {kept:.1%} of the engine's on average."
+        findings.append(_finding("truncation", scores.rollout[valid], evidence))
     capped = float(k3.mean()) if len(k3) else None
     return {"tokens": len(valid), "capped_k3": capped, "max_k3": max_k3, "findings": findings}
 
 
-def _k3(trainer: np.ndarray, engine: np.ndarray) -> np.ndarray:
+def are_logprobs(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isfinite(values) & (values < 0.01))
+
+
+def capped_k3(trainer: np.ndarray, engine: np.ndarray) -> np.ndarray:
     """Each token's k3, at most 1, or one rare token would outweigh thousands. NaN counts as 1."""
     d = np.clip(trainer - engine, -2, 2)
     return np.asarray(np.fmin(np.expm1(d) - d, 1))
 
 
-def _wrong_rollouts(k3: np.ndarray, rollout: np.ndarray, max_k3: float) -> list[int]:
+def wrong_rollouts(k3: np.ndarray, rollout: np.ndarray, max_k3: float) -> list[int]:
     """Those that stand out, or all that are past the limit if the others are past it together."""
     total, tokens = np.bincount(rollout, k3), np.bincount(rollout)
     # Few tokens give a noisy mean, and among many rollouts some short one meets a rare token.
@@ -140,9 +200,9 @@ def _wrong_rollouts(k3: np.ndarray, rollout: np.ndarray, max_k3: float) -> list[
     return list(np.flatnonzero(wrong).tolist())
 
 
-def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> Finding:
+def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> dict[str, Any]:
     trainer, engine, rollout = scores.trainer[wrong], scores.engine[wrong], scores.rollout[wrong]
-    k3 = _k3(trainer, engine).mean()
+    k3 = capped_k3(trainer, engine).mean()
     # The agreement of all tokens says little about a few of them.
     agreement = scores.agreement if wrong.mean() > 0.5 else None
     lead = "The log-probs differ by more than rounding"
@@ -150,10 +210,10 @@ def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> Finding:
         lead = "The routes agree and the log-probs do not"
     lead += f": capped k3 is {k3:.2g} in these rollouts, and the limit is {max_k3:g}."
 
-    def found(cause: str, evidence: str, **more: float) -> Finding:
+    def found(cause: str, evidence: str, **more: float) -> dict[str, Any]:
         return _finding(cause, rollout, f"{lead} {evidence}", **more)
 
-    if scores.own is not None and (own := _k3(scores.own[wrong], engine).mean()) < k3 / 2:
+    if scores.own is not None and (own := capped_k3(scores.own[wrong], engine).mean()) < k3 / 2:
         return found("routes", f"With the router's own top-k it is only {own:.2g}.")
     if side := _shifted(trainer, engine, rollout):
         return found("logprob_shift", f"The trainer's fit the engine's of one token {side}.")
@@ -184,7 +244,10 @@ def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> Finding:
 def _shifted(trainer: np.ndarray, engine: np.ndarray, rollout: np.ndarray) -> str | None:
     pairs = np.flatnonzero(rollout[1:] == rollout[:-1])
     for side, (a, b) in {"later": (pairs, pairs + 1), "earlier": (pairs + 1, pairs)}.items():
-        before, after = _k3(trainer[a], engine[a]).sum(), _k3(trainer[a], engine[b]).sum()
+        before, after = (
+            capped_k3(trainer[a], engine[a]).sum(),
+            capped_k3(trainer[a], engine[b]).sum(),
+        )
         if len(pairs) >= _FEWEST and after < before / 10:
             return side
     return None
@@ -196,6 +259,16 @@ def _truncated(trainer: np.ndarray, engine: np.ndarray) -> bool:
         return False
     low, high = np.quantile(trainer - engine, [0.01, 0.99])
     return bool(high < 0.05 and (low > _LEAST_KEPT or not engine.any()))
+
+
+def _mass_kept(trainer: np.ndarray, engine: np.ndarray) -> float | None:
+    """The mean ratio, if it shows a truncation. Noise moves about as many tokens up as down."""
+    gap = np.clip(trainer - engine, -20, 20)
+    if len(gap) < _FEWEST or (gap > 0.05).sum() * 4 >= (gap < -0.05).sum():
+        return None
+    ratio = np.exp(gap)
+    sure = ratio.mean() + 5 * ratio.std() / math.sqrt(len(gap)) < LEAST_RATIO
+    return float(ratio.mean()) if sure else None
 
 
 def _rescored(
@@ -219,7 +292,10 @@ def _rescored_temperature(
     trainer: np.ndarray, engine: np.ndarray, table: np.ndarray, max_k3: float
 ) -> tuple[float, str] | None:
     """The temperature that fits and the evidence, from the log-probs `[n, t]`."""
-    before, after = _k3(trainer, engine).mean(), _k3(table, engine[:, None]).mean(axis=0)
+    before, after = (
+        capped_k3(trainer, engine).mean(),
+        capped_k3(table, engine[:, None]).mean(axis=0),
+    )
     best = int(after.argmin())
     if after[best] < min(max_k3, before / 2) and len(engine) > 2:
         fit = _TEMPERATURES[best]
@@ -250,6 +326,6 @@ def _sharpening(trainer: np.ndarray, engine: np.ndarray) -> float | None:
     return float(ratio) if explained else None
 
 
-def _finding(cause: str, rollout: np.ndarray, evidence: str, **more: float) -> Finding:
+def _finding(cause: str, rollout: np.ndarray, evidence: str, **more: float) -> dict[str, Any]:
     numbers, remedy = np.unique(rollout).tolist(), _REMEDIES[cause].format(*more.values())
     return dict(cause=cause, rollouts=numbers, layer=None, evidence=evidence, remedy=remedy, **more)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from megatron_moe_ext.integrations.session import (
     Session,
     session_of,
 )
-from megatron_moe_ext.integrations.trainer import Call, Trainer
+from megatron_moe_ext.integrations.trainer import Call, Trainer, seldom
 
 _MEGATRON = Trainer.registered("megatron_lm")
 _MODULE = "megatron.training.training"
@@ -20,7 +21,12 @@ _trained: list[Session] = []
 _MEGATRON.on(_MODULE, lambda _: ext.apply_patches())
 
 
-@_MEGATRON.around(f"{_MODULE}:train_step")
+def _in_its_loop() -> bool:
+    """Other trainers import its module too, and have loops of their own."""
+    return any(frame.f_globals["__name__"] == _MODULE for frame, _ in traceback.walk_stack(None))
+
+
+@_MEGATRON.around(f"{_MODULE}:train_step", _in_its_loop)
 def _train(stock: Call, model: Sequence[Any], forward_backward_func: Call) -> Any:
     from megatron.training import get_args
 
@@ -31,7 +37,7 @@ def _train(stock: Call, model: Sequence[Any], forward_backward_func: Call) -> An
     return stock(forward_backward_func=functools.partial(session.run, forward_backward_func, []))
 
 
-@_MEGATRON.around(f"{_MODULE}:training_log")
+@_MEGATRON.around(f"{_MODULE}:training_log", seldom)
 def _log(stock: Call, iteration: int) -> Any:
     from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 

@@ -1,12 +1,18 @@
 """miles. `--custom-megatron-init-path megatron_moe_ext.integrations.miles.init` loads it."""
 
+import dataclasses
 from typing import Any
 
+import megatron_moe_ext as ext
+from megatron_moe_ext.config import resolve_config
 from megatron_moe_ext.integrations.slime_family import cover
+from megatron_moe_ext.integrations.trainer import Call, seldom
 
 __all__ = ["init"]
 
-_MILES = cover("miles")
+_MILES = cover(
+    "miles", "backends.training_utils.loss_hub.losses", "backends.training_utils.cp_utils"
+)
 
 
 def init(args: object) -> None:
@@ -19,3 +25,15 @@ def _drop_own_replay(managers: list[Any]) -> None:
 
 
 _MILES.on("miles.backends.megatron_utils.actor:all_replay_managers", _drop_own_replay)
+
+
+@_MILES.around("miles.backends.megatron_utils.actor:MegatronTrainRayActor.init", seldom)
+def _start(stock: Call, indep_dp_info: Any) -> Any:
+    """Under --indep-dp each cell is a job of its own, whose first rank writes files."""
+    if (cell := indep_dp_info.cell_index) and (config := resolve_config(None)):
+        paths = {
+            key: getattr(config, key) for key in ("run_log_path", "statistics_path", "dump_path")
+        }
+        own = {key: path / f"cell{cell}" for key, path in paths.items() if path}
+        ext.apply_patches(dataclasses.replace(config, placement=None, **own))
+    return stock()

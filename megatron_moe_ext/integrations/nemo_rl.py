@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +15,13 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.integrations.session import (
     MicroBatches,
     Session,
+    compare_logprobs,
     last_set,
     sample,
     session_of,
     take_over,
 )
-from megatron_moe_ext.integrations.trainer import Call, Trainer
+from megatron_moe_ext.integrations.trainer import Call, Trainer, seldom
 
 __all__ = ["worker_extension"]
 
@@ -31,6 +33,11 @@ _setups: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictio
 _trained: list[Session] = []
 
 take_over(_NEMO, _TRAIN)
+
+
+def _is_policy() -> bool:
+    """A value model's worker trains too, and has a module of its own."""
+    return _WORKER in sys.modules
 
 
 def worker_extension() -> str:
@@ -107,7 +114,7 @@ def _real(ids: Any) -> Any:
     return ids
 
 
-@_NEMO.around("nemo_rl.models.megatron.data:make_processed_microbatch_iterator")
+@_NEMO.around("nemo_rl.models.megatron.data:make_processed_microbatch_iterator", _is_policy)
 def _take_routes(stock: Call, raw_iterator: Iterator[Any]) -> _Batches:
     """Before NeMo-RL moves all of them to the device and packs them."""
     raw, keys = list(raw_iterator), ("input_ids", "input_lengths", "token_mask", _ROUTES)
@@ -135,7 +142,15 @@ def _run(
         return stock(use_router_replay=False)
 
 
-@_NEMO.around(f"{_WORKER}:get_moe_metrics")
+@_NEMO.around("nemo_rl.algorithms.loss.loss_functions:ClippedPGLossFn.__call__", seldom)
+def _loss(stock: Call, self: Any, next_token_logprobs: Any, data: Any) -> Any:
+    own = next_token_logprobs if self.force_on_policy_ratio else data["prev_logprobs"][:, 1:]
+    mask = data["token_mask"][:, 1:] * data["sample_mask"][:, None]
+    compare_logprobs(own, data["generation_logprobs"][:, 1:], mask)
+    return stock()
+
+
+@_NEMO.around(f"{_WORKER}:get_moe_metrics", seldom)
 def _log(stock: Call) -> dict[str, Any]:
     """The algorithms put `moe/` in front of these."""
     ours = _trained.pop().take_metrics() if _trained else {}

@@ -29,8 +29,9 @@ _DOING = {
     None: "counts expert load and replays nothing",
 }
 # With no replay, these would read as a run that has lost its routes.
-_OF_REPLAY = ("moe/agreement", "moe/fallback", "moe/proved", "moe/findings")
+_OF_REPLAY = ("moe/agreement", "moe/fallback", "moe/proved")
 _sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
+_stepping: list[Session] = []
 
 
 def sample(tokens: Any, ids: Any, **facts: Any) -> ext.Sample:
@@ -50,6 +51,12 @@ def with_routes(samples: list[ext.Sample], routes: list[ext.Routes]) -> list[ext
 def last_set(mask: Any) -> int:
     """The last position that a 1-D tensor marks, or -1."""
     return int(np.flatnonzero(mask.cpu().numpy()).max(initial=-1))
+
+
+def compare_logprobs(*logprobs: Any, **options: Any) -> None:
+    """For a hook on a loss, which other models than the policy may reach too."""
+    for session in _stepping:
+        session.moe.compare_logprobs(*logprobs, **options)
 
 
 def take_over(trainer: Trainer, module: str) -> None:
@@ -93,7 +100,7 @@ class Session:
         replay = self.mode is not None and not record
         has_routes = any(item.routes for batch in batches for item in batch)
         if replay and not has_routes:
-            remedy = self._trainer.remedies[str(self.mode)]
+            remedy = self._trainer.fact(f"remedy.{self.mode}")
             raise ext.MoeExtError(f"{self.mode} is on, but the batch has no routes. {remedy}")
         if has_routes and not replay:
             warnings.warn(
@@ -104,7 +111,11 @@ class Session:
             )
         options: dict[str, Any] = dict(replay=replay, record=record, token_index=token_index)
         with self.moe.step(batches, **options) if batches else self.moe.step() as report:
-            yield report
+            _stepping.append(self)
+            try:
+                yield report
+            finally:
+                _stepping.pop()
 
     def run(
         self,
@@ -146,6 +157,8 @@ class Session:
     def take_metrics(self) -> dict[str, float]:
         """The means over the training steps since the last call."""
         steps, self._metrics = self._metrics, []
-        means = {key: statistics.fmean(s[key] for s in steps) for key in (steps or [{}])[0]}
+        keys = dict.fromkeys(key for step in steps for key in step)
+        means = {key: statistics.fmean(s[key] for s in steps if key in s) for key in keys}
         replayed = self.mode or means.get("moe/replayed_fraction")  # as a user's script may
-        return {key: means[key] for key in means if replayed or not key.startswith(_OF_REPLAY)}
+        unused = () if replayed else _OF_REPLAY + ("moe/findings",) * ("moe/k3" not in means)
+        return {key: value for key, value in means.items() if not key.startswith(unused)}

@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from megatron_moe_ext.integrations.slime_family import cover, mode_of
-from megatron_moe_ext.integrations.trainer import Call
+from megatron_moe_ext.integrations.trainer import Call, seldom
 
 __all__ = ["init"]
 
-_SLIME = cover("slime")
+_SLIME = cover("slime", "backends.megatron_utils.loss", "backends.megatron_utils.cp_utils")
 _ACTOR = "slime.backends.megatron_utils.actor"
 
 
@@ -26,6 +26,6 @@ def _start(stock: Call, args: Any) -> Any:
     return stock()
 
 
-@_SLIME.around(f"{_ACTOR}:MegatronTrainRayActor.fill_routing_replay")
+@_SLIME.around(f"{_ACTOR}:MegatronTrainRayActor.fill_routing_replay", seldom)
 def _keep_routes(stock: Call) -> None:
     """slime would move the routes out of the batch, into queues of its own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import megatron_moe_ext as ext
 from megatron_moe_ext.integrations.session import (
     MicroBatches,
     Session,
+    compare_logprobs,
     sample,
     session_of,
     take_over,
     with_routes,
 )
-from megatron_moe_ext.integrations.trainer import Call, Trainer
+from megatron_moe_ext.integrations.trainer import Call, Trainer, on_last_stage, seldom
 
 _ROUTES = "rollout_routed_experts"
 _FIELDS = ["tokens", "response_lengths", "sample_indices", "max_seq_lens", _ROUTES]
@@ -87,8 +89,11 @@ def _samples(micro_batches: list[dict[str, Any]], mode: str | None) -> MicroBatc
     ]
 
 
-def cover(name: str) -> Trainer:
-    """Hook the trainer whose package has this name. The caller turns its own replay off."""
+def cover(name: str, losses: str, cp_utils: str) -> Trainer:
+    """Hook the trainer whose package has this name. The caller turns its own replay off.
+
+    `losses` and `cp_utils` are the modules in it that compute log-probs and slice them for CP.
+    """
     trainer = Trainer.registered(name)
     module, actor = (f"{name}.backends.megatron_utils.{part}" for part in ("model", "actor"))
     take_over(trainer, module)
@@ -96,7 +101,7 @@ def cover(name: str) -> Trainer:
     def find(args: Any, model: Sequence[Any]) -> Session | None:
         return session_of(trainer, model, mode_of(args)) if model[0].role == "actor" else None
 
-    @trainer.around(f"{actor}:forward_only")
+    @trainer.around(f"{actor}:forward_only", seldom)
     def score(stock: Call, args: Any, model: Sequence[Any], store_prefix: str) -> Any:
         # The reference and the teacher are other weights in the actor's modules.
         if store_prefix or (session := find(args, model)) is None:
@@ -123,4 +128,34 @@ def cover(name: str) -> Trainer:
             losses, *rest = stock()
         return losses | session.take_metrics(), *rest
 
+    current: list[Any] = []
+
+    @trainer.around(f"{name}.{losses}:get_log_probs_and_entropy", seldom)
+    def keep_logprobs(stock: Call) -> Any:
+        result = stock()
+        found = result[1] if isinstance(result, tuple) else result
+        current[:] = [row.detach() for row in found["log_probs"]]
+        return result
+
+    @trainer.around(f"{module}:loss_function", on_last_stage)
+    def loss_function(stock: Call, args: Any, batch: Any) -> Any:
+        current.clear()
+        result = stock()
+        # One-step GRPO has no scoring pass.
+        if (own := batch.get("log_probs") or current) and batch.get("rollout_log_probs"):
+            masks = _masks(args, batch, sys.modules[f"{name}.{cp_utils}"].slice_log_prob_with_cp)
+            # slime replays the kept tokens of top-p itself.
+            followed = args.rollout_top_p < 1 and batch.get("rollout_top_p_token_ids") is not None
+            cut = (args.rollout_top_p < 1 or args.rollout_top_k > 0) and not followed
+            compare_logprobs(own, batch["rollout_log_probs"], masks, truncated=cut)
+        return result
+
     return trainer
+
+
+def _masks(args: Any, batch: Any, cut: Call) -> list[Any]:
+    """The responses' masks, sliced for CP as their log-probs are."""
+    sizes = zip(batch["loss_masks"], batch["total_lengths"], batch["response_lengths"], strict=True)
+    if getattr(args, "qkv_format", "thd") == "bshd":
+        return [cut(*each, "bshd", batch["max_seq_lens"][0]) for each in sizes]
+    return [cut(*each) for each in sizes]

@@ -10,12 +10,13 @@ from typing import Any
 import megatron_moe_ext as ext
 from megatron_moe_ext.integrations.session import (
     Session,
+    compare_logprobs,
     sample,
     session_of,
     take_over,
     with_routes,
 )
-from megatron_moe_ext.integrations.trainer import Call, Trainer
+from megatron_moe_ext.integrations.trainer import Call, Trainer, on_last_stage, seldom
 
 _SWIFT = Trainer.registered("swift")
 _BASE, _GRPO = "swift.megatron.trainers.base", "swift.megatron.trainers.grpo_trainer"
@@ -25,12 +26,13 @@ _PLUGIN = Path(__file__).with_name("startup") / "swift_plugin.py"
 # The trainer marks the policy's scoring pass by setting an action on every RouterReplay. This one
 # hears it on any pipeline stage.
 _listeners: list[Any] = []
+_grpo: list[bool] = []  # whether the trainer that has started is GRPO's
 
 take_over(_SWIFT, _BASE)
 _SWIFT.on(f"{_GRPO}:RouterReplay", lambda kind: _listeners.append(kind()))
 
 
-@_SWIFT.around("swift.arguments.base_args.base_args:BaseArguments.save_args")
+@_SWIFT.around("swift.arguments.base_args.base_args:BaseArguments.save_args", seldom)
 def _save(stock: Call, self: Any) -> None:
     """Whoever loads a checkpoint imports the plugins that it lists, on any machine."""
     self.external_plugins = [path for path in self.external_plugins if Path(path) != _PLUGIN]
@@ -41,6 +43,10 @@ def _is_grpo(args: Any) -> bool:
     return getattr(args, "rlhf_type", None) == "grpo"
 
 
+def _in_grpo() -> bool:
+    return any(_grpo)
+
+
 def _session(trainer: Any) -> Session | None:
     mode = trainer.args.router_replay_mode
     return session_of(_SWIFT, trainer.wrapped_models, None if mode == "disabled" else mode)
@@ -48,7 +54,7 @@ def _session(trainer: Any) -> Session | None:
 
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.__init__")
 def _start(stock: Call, self: Any, args: Any, template: Any) -> None:
-    grpo = _is_grpo(args)
+    _grpo[:] = [grpo := _is_grpo(args)]
     if grpo and not hasattr(self, "_generate_and_score_completions"):
         raise _SWIFT.refuse("Ray pipeline", "it scores in workers of its own", "Use megatron rlhf")
     if not grpo and args.router_replay_mode != "disabled":
@@ -70,7 +76,7 @@ def _start(stock: Call, self: Any, args: Any, template: Any) -> None:
     self.config.moe_enable_routing_replay = False
 
 
-@_SWIFT.around("swift.rl_core.data:OnPolicySample.apply_rollout_output")
+@_SWIFT.around("swift.rl_core.data:OnPolicySample.apply_rollout_output", seldom)
 def _keep_tokens(stock: Call, self: Any, rollout_output: Any) -> None:
     """The trainer encodes the messages again, which may give other tokens than the engine had."""
     stock()
@@ -86,7 +92,7 @@ class _Samples:
     items: list[ext.Sample]
 
 
-@_SWIFT.around(f"{_GRPO}:collate_to_grpo_micro_batch")
+@_SWIFT.around(f"{_GRPO}:collate_to_grpo_micro_batch", _in_grpo)
 def _collate(stock: Call, samples: list[Any], router_replay_mode: str) -> Any:
     # Under CP, collation pads these in place.
     encoded = [(list(item.encoded["input_ids"]), list(item.encoded["labels"])) for item in samples]
@@ -120,7 +126,7 @@ def _silence() -> bool:
     return asked
 
 
-@_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.compute_per_token_logps")
+@_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.compute_per_token_logps", _in_grpo)
 def _score(stock: Call, self: Any, data_iterator: Any) -> Any:
     session, batch = _session(self), next(data_iterator)
     if not _silence() or session is None:  # the reference model, a teacher, or replay is off
@@ -132,13 +138,21 @@ def _score(stock: Call, self: Any, data_iterator: Any) -> Any:
     return logprobs, _Samples(samples)  # the trainer keeps it in the batch, as its routes
 
 
-@_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.forward_step")
+@_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.forward_step", _in_grpo)
 def _forward(stock: Call, data_iterator: Any) -> Any:
     _silence()
     return stock(data_iterator=_for_model(next(data_iterator)))
 
 
-@_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.evaluate")
+@_SWIFT.around(f"{_GRPO}:MegatronGRPOTrainer.loss_func", lambda: _in_grpo() and on_last_stage())
+def _loss(stock: Call, self: Any, data: dict[str, Any]) -> Any:
+    batch, cut = data["grpo_batch"], self.args.top_p < 1 or (self.args.top_k or 0) > 0
+    if (engine := batch.rollout_per_token_logps) is not None:
+        compare_logprobs(batch.old_per_token_logps, engine, batch.completion_mask, truncated=cut)
+    return stock()
+
+
+@_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.evaluate", seldom)
 @_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.train_step")
 def _run(stock: Call, self: Any) -> Any:
     if (session := _session(self)) is None:
@@ -158,7 +172,7 @@ def _run(stock: Call, self: Any) -> Any:
         return stock()
 
 
-@_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.on_log")
+@_SWIFT.around(f"{_BASE}:BaseMegatronTrainer.on_log", seldom)
 def _log(stock: Call, self: Any, logs: dict[str, Any], prefix: str) -> None:
     if not prefix and (session := _session(self)):  # an evaluation may fall between two logs
         logs.update(session.take_metrics())

@@ -1,5 +1,7 @@
 """Hooking into a trainer's code, and noticing when that code has changed."""
 
+import configparser
+import fnmatch
 import functools
 import importlib.machinery
 import importlib.util
@@ -7,14 +9,14 @@ import inspect
 import operator
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import wrapt
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.integrations.registry import TRAINERS
 
 Call = Callable[..., Any]
 
@@ -24,13 +26,32 @@ class Trainer:
     """A target is `"module:attribute.path"`. It is checked when the trainer imports its module."""
 
     name: str
-    imported_as: str
     written_for: str
-    remedies: dict[str, str]
+    facts: Mapping[str, str]  # its section of registry.ini
+    # The hooks that have not run yet, each with whether it should have by the first update.
+    _unreached: dict[str, Callable[[], bool]] = field(default_factory=dict)
 
     @classmethod
     def registered(cls, key: str) -> "Trainer":
-        return cls(**TRAINERS[key])
+        registry = configparser.ConfigParser()
+        registry.read(Path(__file__).with_name("registry.ini"))
+        trainer = cls(registry[key]["name"], registry[key]["written_for"], registry[key])
+        wrapt.register_post_import_hook(trainer._watch, "megatron.core.optimizer.optimizer")
+        return trainer
+
+    def _watch(self, optimizers: Any) -> None:
+        """A trainer that goes around a hook would train on with no replay and no error."""
+
+        def step(stock: Call, _: object, args: Any, kwargs: Any) -> Any:
+            if missed := [target for target, due in self._unreached.items() if due()]:
+                raise self.moved(f"the first step never called {missed[0].replace(':', '.')}")
+            self._unreached.clear()
+            return stock(*args, **kwargs)
+
+        wrapt.wrap_function_wrapper(optimizers, "ChainedOptimizer.step", step)
+
+    def fact(self, key: str) -> str:
+        return " ".join(self.facts[key].split())
 
     def moved(self, change: str) -> ext.MoeExtError:
         return ext.MoeExtError(
@@ -70,21 +91,25 @@ class Trainer:
         if spec is None:
             raise self.moved(f"the module {module} is gone")
 
-    def around(self, target: str) -> Callable[[Call], Call]:
+    def around(self, target: str, due: Callable[[], bool] = lambda: True) -> Callable[[Call], Call]:
         """Decorates `wrapper(stock, ...)`, which gets the target's arguments that it names.
 
-        `stock(**changes)` makes the original call, with these arguments changed.
+        `stock(**changes)` makes the original call, with these arguments changed. If `due()`
+        holds at the first update, the target must have been called.
         """
         module, _, path = target.partition(":")
 
         def install(wrapper: Call, found: Call) -> None:
             signature = inspect.signature(found)
             _, *names = inspect.signature(wrapper).parameters
-            if gone := [name for name in names if name not in signature.parameters]:
-                raise self.moved(f"{module}.{path} no longer takes {gone[0]}")
+            taken, known = " ".join(signature.parameters), self.fact(f"signature.{path}")
+            if not fnmatch.fnmatchcase(taken, known):
+                raise self.moved(f"{module}.{path} takes ({taken}) in place of ({known})")
+            self._unreached[target] = due
 
             @functools.wraps(found)
             def replacement(*args: Any, **kwargs: Any) -> Any:
+                self._unreached.pop(target, None)
                 call = signature.bind(*args, **kwargs)
                 call.apply_defaults()
 
@@ -105,3 +130,14 @@ class Trainer:
             return wrapper
 
         return decorate
+
+
+def seldom() -> bool:
+    """For a hook that a first step need not reach."""
+    return False
+
+
+def on_last_stage() -> bool:
+    from megatron.core import parallel_state
+
+    return bool(parallel_state.is_pipeline_last_stage(ignore_virtual=True))

@@ -15,7 +15,7 @@ from megatron_moe_ext.integrations.session import (
     session_of,
     take_over,
 )
-from megatron_moe_ext.integrations.trainer import Call, Trainer
+from megatron_moe_ext.integrations.trainer import Call, Trainer, seldom
 
 _VERL = Trainer.registered("verl")
 _MODULE = "verl.workers.engine.megatron.transformer_impl"
@@ -38,7 +38,7 @@ def _start(stock: Call, self: Any, engine_config: Any) -> None:
     self.moe_ext_alone = self.model_config.model_type == "value_model"
 
 
-@_VERL.around(f"{_ENGINE}.load_checkpoint")
+@_VERL.around(f"{_ENGINE}.load_checkpoint", seldom)
 def _resume(stock: Call, self: Any, local_path: str | None) -> Any:
     # The driver keeps the step to itself, and reads it from the same name.
     if steps := re.findall(r"global_step_(\d+)", str(local_path)):
@@ -46,14 +46,14 @@ def _resume(stock: Call, self: Any, local_path: str | None) -> Any:
     return stock()
 
 
-@_VERL.around(f"{_ENGINE}.lr_scheduler_step")
+@_VERL.around(f"{_ENGINE}.lr_scheduler_step", seldom)
 def _end_step(stock: Call, self: Any) -> Any:
     """verl calls it after a step's last mini-batch."""
     self.moe_ext_step += 1
     return stock()
 
 
-@_VERL.around(f"{_ENGINE}.disable_adapter")
+@_VERL.around(f"{_ENGINE}.disable_adapter", seldom)
 @contextmanager
 def _as_reference(stock: Call, self: Any) -> Iterator[None]:
     """With LoRA, the reference model is the actor without its adapter."""
@@ -93,7 +93,15 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
         groups = [part[_PLACE].tolist() for part in parts]
         places.extend(place for group in groups for place in group)
         batches = [[samples[place] for place in group] for group in groups]
-        return session.run(schedule, batches, forward_only, **arguments)
+
+        def judged(**arguments: Any) -> Any:
+            outputs = schedule(**arguments)
+            if not forward_only and "rollout_log_probs" in data:
+                for group, batch, output in zip(groups, batches, outputs, strict=False):
+                    _compare(session.moe, data, group, batch, output["model_output"]["log_probs"])
+            return outputs
+
+        return session.run(judged, batches, forward_only, **arguments)
 
     session.moe.step_number = self.moe_ext_step
     with session.around_schedules(_MODULE, run):
@@ -131,6 +139,22 @@ def _samples(data: Any, ids: Any) -> list[ext.Sample]:
         for known, name in zip(facts, names, strict=True):
             known["name"] = name
     return [sample(part, **known) for part, known in zip(tokens, facts, strict=True)]
+
+
+def _compare(
+    moe: ext.MoeHandle, data: Any, places: list[int], samples: list[ext.Sample], current: Any
+) -> None:
+    """`current` holds this forward's log-probs of each sample's next tokens, end to end."""
+    sizes = [len(item.token_ids) - item.prompt_length for item in samples]
+    old, engine, mask = (
+        [data[key][place][:size] for place, size in zip(places, sizes, strict=True)]
+        for key in ("old_log_probs", "rollout_log_probs", "response_mask")
+    )
+    if all(a.equal(b) for a, b in zip(old, engine, strict=True)):  # bypass mode has no scoring pass
+        rows = current.values().split([len(item.token_ids) for item in samples])
+        old = [row[len(row) - 1 - size : -1] for row, size in zip(rows, sizes, strict=True)]
+    names = [item.name or f"sample {place}" for item, place in zip(samples, places, strict=True)]
+    moe.compare_logprobs(old, engine, mask, names=names)
 
 
 def _gathered(moe: ext.MoeHandle, recorded: list[list[ext.Routes]], places: list[int]) -> Any:

@@ -38,6 +38,7 @@ class Alarms:
         self._config, self._shape = config, topology.engine_shape
         self._history: collections.deque[np.ndarray] = collections.deque(maxlen=_HISTORY)
         self._may_fail = 1  # until routes have come at all
+        self._first = True  # until log-probs have been compared
 
     def findings(self, step: Step, totals: Totals, device: torch.device) -> list[Finding[str]]:
         """Those that stop the step come first. Collective."""
@@ -48,19 +49,24 @@ class Alarms:
         if totals.sums["faults"]:
             raise MoeExtError(topology.first_error(next((m for f, m in step.faults if f), None)))
         _require_one_layout(totals)
-        if not totals.sums["replays"]:
-            return []
-        dp, forwards = topology.groups.dp, step.counted.forwards
+        found = self._of_routes(step, totals, device) if totals.sums["replays"] else []
+        if totals.sums["scored"] or totals.sums["suspects"]:
+            found += step.logprobs.findings(totals.sums, topology, config.max_k3, self._first)
+            self._first = False
+        found = [item for item in found if item.cause not in config.ignored_causes]
+        found.sort(key=lambda item: not item.stops)
+        return [replace(item, stops=item.stops or config.strict) for item in found]
+
+    def _of_routes(self, step: Step, totals: Totals, device: torch.device) -> list[Finding[str]]:
+        dp, forwards = step.topology.groups.dp, step.counted.forwards
         first = dp.rank() * len(totals.gaps) // dp.size()
         samples = {first + f.first + i: (f, i) for f in forwards for i in range(len(f.samples))}
         found = self._disagreeing(step, totals, samples, device) + self._missing(step, totals)
-        found = [item for item in found if item.cause not in config.ignored_causes]
         if not found:
             return []
-        shared = topology.everyones({n: forward.names[i] for n, (forward, i) in samples.items()})
+        shared = step.topology.everyones({n: f.names[i] for n, (f, i) in samples.items()})
         names = {number: name for some in shared for number, name in some.items()}
-        found.sort(key=lambda item: not item.stops)
-        return [replace(item._named(names), stops=item.stops or config.strict) for item in found]
+        return [item._named(names) for item in found]
 
     def _missing(self, step: Step, totals: Totals) -> list[Finding[int]]:
         if (limit := self._config.max_fallback_fraction) == 1:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -269,6 +270,38 @@ class MoeHandle:
             yield step.report
         step.report.recorded = feed.recorded() if feed else []
 
+    def compare_logprobs(
+        self,
+        trainer_logprobs: Any,
+        rollout_logprobs: Any,
+        mask: Any = None,
+        *,
+        names: Sequence[str] | None = None,
+        truncated: bool = False,
+    ) -> None:
+        """Have the open step judge these log-probs when it ends. It waits for nothing.
+
+        Call it on the ranks that have them, such as in the last stage's loss function.
+
+        Args:
+            trainer_logprobs: `[samples, tokens]` or a list of sequences, from before the update.
+            rollout_logprobs: The engine's, in the same shape.
+            mask: Set at the tokens that the engine sampled.
+            names: Default to those of the last forward's samples.
+            truncated: The engine samples with top-p or top-k, and the trainer does not follow it.
+        """
+        if (step := self._step) is None or step.implicit:
+            raise MoeExtError("compare_logprobs() needs an open step. Call it inside moe.step().")
+        count = len(trainer_logprobs)
+        if names is None:
+            last = step.counted.last_names
+            names = last if len(last) == count else [f"a sample on rank {dist.get_rank()}"] * count
+        if len(names) != count:
+            raise MoeExtError(f"Got {len(names)} names for {count} samples. Pass one for each.")
+        step.logprobs.truncated |= truncated
+        if self._topology.groups.tp.rank() == 0:  # the others have the same
+            step.logprobs.add(trainer_logprobs, rollout_logprobs, mask, list(map(str, names)))
+
     @contextmanager
     def _stepping(self, implicit: bool = False, one_stage: bool = False) -> Iterator[Step]:
         # The other ranks hear of an error only if this one goes on. Waiting for them as it is
@@ -308,7 +341,9 @@ class MoeHandle:
         if self._balancer is not None and not step.implicit:
             self._balancer.close_step(step)
         report = step.report
-        totals = report._totals = step.reduce(self._device, self._outputs.writes_statistics)
+        totals = report._totals = step.reduce(
+            self._device, self._outputs.writes_statistics, self._config.max_k3
+        )
         report.findings = self._alarms.findings(step, totals, self._device)
         self.last_report = report
         if any(found.stops for found in report.findings):

@@ -11,6 +11,8 @@ from megatron_moe_ext.diagnosis.finding import CAUSES, Finding
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.rollouts.routes import Routes
 
+_OF_LOGPROBS = [("k3", "k3"), ("logprob_ratio", "ratio")]
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -61,7 +63,7 @@ class StepReport:
         return shares(self._finished().missing[:, 0])
 
     def metrics(self) -> dict[str, float]:
-        """A fixed set of `moe/...` values, ready for a logger."""
+        """`moe/...` values for a logger. Only those of log-probs are absent unless measured."""
         totals = self._finished()
         sums, layers = totals.sums, totals.agreement.layers
         # What was not measured must not read as perfect.
@@ -87,6 +89,7 @@ class StepReport:
             "moe/agreement_worst_layer": _or(np.fmin.reduce(self.layer_agreement), agreement),
             "moe/agreement_prompt": _or(share(layers[:, 0]), agreement),
             "moe/agreement_generated": _or(share(layers[:, 1]), agreement),
+            **{f"moe/{key}": ratio(part, "scored") for key, part in _OF_LOGPROBS if sums["scored"]},
             "moe/findings": float(len(causes)),
             **{f"moe/findings/{cause}": float(cause in causes) for cause in CAUSES},
         }

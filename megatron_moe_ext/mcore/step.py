@@ -19,6 +19,7 @@ from megatron_moe_ext.diagnosis.agreement import PARTS, Counts
 from megatron_moe_ext.diagnosis.tokens import WrongToken
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.layout import Rows
+from megatron_moe_ext.mcore import logprobs
 from megatron_moe_ext.mcore.batch import to_device
 from megatron_moe_ext.mcore.block import Block
 from megatron_moe_ext.mcore.model import Topology
@@ -26,6 +27,7 @@ from megatron_moe_ext.mcore.report import StepReport, Totals
 from megatron_moe_ext.rollouts.sample import Sample
 
 _SUMS = [
+    *logprobs.SUMS,
     "found",  # tokens that reached a router, which must be from
     "least",  # this many
     "most",  # to this many
@@ -75,6 +77,7 @@ class Tally(_Sums):
         super().__init__()
         self._dp, self._room = topology.groups.dp, kept_bytes
         self.forwards: list[Forward] = []
+        self.last_names: list[str] = []
         # By chunk, which all meet the samples in one order.
         self.samples, self._seen = collections.Counter[int](), collections.Counter[int]()
         # Parts of the tables that `Step.reduce` lists, by table, first row and whether on the host.
@@ -91,6 +94,7 @@ class Tally(_Sums):
         where += f" on DP rank {self._dp.rank()}" * (self._dp.size() > 1)
         forward = Forward(self.samples[chunk], ordinals, block.samples, block.names(where), rows)
         self._seen[chunk] += 1
+        self.last_names = forward.names
         if block.replays:
             self.add(replays=1)
             self.samples[chunk] += len(block.samples)
@@ -126,7 +130,7 @@ class Step(_Sums):
         self.topology, self.rerun, self.implicit = topology, rerun, implicit
         self.pending, self.closed = not implicit, False
         self.faults: list[tuple[Tensor, str]] = []
-        self.report = StepReport()
+        self.report, self.logprobs = StepReport(), logprobs.Logprobs()
         self.error: str | None = None
         self.announced: list[list[Sample]] = []
         self.at_end: list[Callable[[], None]] = []
@@ -160,7 +164,7 @@ class Step(_Sums):
         self._trains = bool(flags[2])
         return bool(flags[1]), flags[3 + self._trains]
 
-    def reduce(self, device: torch.device, by_ep_rank: bool) -> Totals:
+    def reduce(self, device: torch.device, by_ep_rank: bool, max_k3: float) -> Totals:
         """All that it has counted so far, over all its ranks. Collective."""
         self.pending = False
         by_ep_rank, samples = self.agree(device, by_ep_rank)
@@ -168,6 +172,7 @@ class Step(_Sums):
             self.at_end.pop(0)()
         groups, shape, tally = self.topology.groups, self.topology.shape, self.counted
         sums = dict.fromkeys(_SUMS, 0) | self.sums | tally.sums | self._imbalances(tally)
+        sums |= self.logprobs.sums(max_k3)
         if self.faults:
             sums["faults"] = torch.stack([flag for flag, _ in self.faults]).sum()
         layers, dp = len(shape.moe_layers), groups.dp

@@ -24,6 +24,7 @@ UNCHECKED = {"min_agreement": 0, "max_fallback_fraction": 1}
 class Sample:
     tokens: np.ndarray  # [T]
     ids: np.ndarray  # [T - 1, all layers, K], as an engine gives them
+    logprobs: np.ndarray | None = None  # [T - 1], the engine's
 
 
 def samples(setup, seed=0, count=8, gaps=True):

@@ -89,3 +89,37 @@ def assert_a_wrong_token_stops(chunks, run):
     with pytest.raises(ext.FindingError, match=r"wrong_tokens.* At position 1 of "):
         run()
     assert all(map(torch.equal, weights, chunks[0].parameters()))
+
+
+def _generated(setup, temperature, spoilt):
+    """On one rank: samples as an engine gives them that has these weights, or spoilt ones."""
+    [model] = models.build(models.Setup(model=setup.model, change=setup.change))
+    samples, torch_rng = training.samples(setup, count=8), torch.Generator().manual_seed(0)
+    for weight in model.decoder.layers[-1].mlp.experts.parameters() if spoilt else ():
+        weight.data *= -2
+    for sample, own in zip(samples, oracle.own_routes(setup), strict=True):
+        tokens = torch.from_numpy(sample.tokens)[None]
+        with torch.no_grad():
+            logits = model(tokens, torch.arange(tokens.shape[1])[None], None)[0, :-1] / temperature
+        logits += 0.01 * torch.randn(logits.shape, generator=torch_rng)
+        sample.logprobs = logits.log_softmax(1).gather(1, tokens.T[1:])[:, 0].numpy()
+        sample.ids[:, setup.moe_layers] = own[:-1]
+    return samples
+
+
+def assert_verdicts(setup, start):
+    """Under the default settings. In a rank, `start()` gives a function from samples to metrics."""
+    kinds = [(1, False), (1, True), (0.6, False)]
+    sound, spoilt, hot = (ranks.run(1, _generated, setup, *kind)[0] for kind in kinds)
+
+    def rank():
+        step = start()
+        logged = step(sound), step(spoilt)
+        with pytest.raises(ext.FindingError, match=r"Cause: temperature.* about 0\.[56]"):
+            step(hot)
+        return logged
+
+    first, second = next(pair for pair in ranks.run(setup.world, rank, timeout=240) if all(pair))
+    assert first["moe/findings"] == 0 and 0 < first["moe/k3"] < 2e-4
+    assert first["moe/logprob_ratio"] == pytest.approx(1, abs=0.005)
+    assert second["moe/findings"] == second["moe/findings/weights"] == 1

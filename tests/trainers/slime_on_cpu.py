@@ -191,7 +191,7 @@ def train(actor, samples, rollout_id=0, prompts=None):
             tokens=sample.tokens.tolist(),
             response_length=len(sample.tokens) - prompts[index],
             reward=1.0,
-            rollout_log_probs=[-4.0] * (len(sample.tokens) - prompts[index]),
+            rollout_log_probs=None if sample.logprobs is None else sample.logprobs.tolist(),
             rollout_routed_experts=None if sample.ids is None else sample.ids.astype(np.int32),
         )
         for index, sample in enumerate(samples)

@@ -142,6 +142,8 @@ class FixedSamples:
                 for role, part in [("user", prompt), ("assistant", response)]
             ]
             request.response_token_ids, request.routed_experts = response.tolist(), sample.ids
+            if sample.logprobs is not None:
+                request.rollout_logprobs = [sample.logprobs.tolist()]
             request.request_id = f"request-{i}"
         return requests
 

@@ -12,6 +12,8 @@ if importlib.util.find_spec("nemo_rl") is None:
 from tests.trainers import nemo_rl_on_cpu as trainer
 
 # isort: split
+import numpy as np
+import torch
 
 import megatron_moe_ext as ext
 from tests.support import layouts, oracle, ranks, training
@@ -121,6 +123,30 @@ def test_it_equals_nemo_rl_on_its_own(replay, tmp_path):
 
     found, wanted = (ranks.run(2, rank, hook, timeout=120) for hook in (True, False))
     training.assert_close(found[0], wanted[0])
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+def test_the_verdict_on_logprobs(on_policy):
+    def start():
+        from nemo_rl.algorithms.loss.loss_functions import ClippedPGLossConfig, ClippedPGLossFn
+
+        settings = dict(reference_policy_kl_penalty=0, force_on_policy_ratio=on_policy)
+        policy, loss = (
+            trainer.policy(checks.SPLIT),
+            ClippedPGLossFn(ClippedPGLossConfig(**settings)),
+        )
+
+        def step(samples):
+            data = trainer.batch(samples)
+            rows = [np.pad(s.logprobs, (1, training.WIDTH - len(s.tokens))) for s in samples]
+            data["generation_logprobs"] = torch.tensor(np.stack(rows))
+            data["prev_logprobs"] = policy.get_logprobs(data)["logprobs"] * (not on_policy)
+            data["advantages"] = torch.ones_like(data["token_mask"])
+            return {f"moe/{k}": v for k, v in policy.train(data, loss)["moe_metrics"].items()}
+
+        return step
+
+    checks.assert_verdicts(checks.SPLIT, start)
 
 
 def test_missing_routes_name_the_flag():

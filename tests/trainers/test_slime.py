@@ -77,6 +77,56 @@ def test_a_wrong_token_stops_every_rank(tmp_path):
     ranks.run(checks.SPLIT.world, rank, timeout=120)
 
 
+@pytest.mark.parametrize("scoring", [True, False])
+def test_the_verdict_on_logprobs(scoring, tmp_path):
+    def start():
+        flags = f"{R3} " + (
+            ""
+            if scoring
+            else "--kl-coef 0"
+            if trainer.NAME == "slime"
+            else "--skip-actor-forward-only"
+        )
+        actor, numbers = trainer.actor(checks.SPLIT, tmp_path, flags), iter(range(9))
+
+        def step(samples):
+            trainer.train(actor, samples, next(numbers))
+            return ext.attach(actor.model).last_report.metrics()
+
+        return step
+
+    checks.assert_verdicts(checks.SPLIT, start)
+
+
+@only_miles
+def test_top_p_with_no_remedy_is_a_finding_and_each_cell_has_its_own_files(tmp_path, monkeypatch):
+    cell = trainer.actors.IndepDPInfo(1, 2, 0, 1, 0, [1])
+    monkeypatch.setattr(trainer.actors.IndepDPInfo, "create_trivial", lambda: cell)
+    [samples] = ranks.run(1, checks._generated, Setup(), 1, False)
+
+    def rank():
+        checks.configure(tmp_path)
+        trainer.train(trainer.actor(Setup(), tmp_path, f"{R3} --rollout-top-p 0.9"), samples)
+
+    ranks.run(1, rank, timeout=120)
+    assert logged(tmp_path, 0)["moe/findings/truncation"] == 1
+    assert [path.name for path in (tmp_path / "statistics").iterdir()] == ["cell1"]
+
+
+def test_r2_under_the_overlap_schedule(tmp_path):
+    """Scoring passes the DDP wrapper, and training the bare model."""
+
+    def rank():
+        checks.configure(tmp_path)
+        actor = trainer.actor(
+            Setup(ep=2, overlap=True), tmp_path, f"{R2} --overlap-moe-expert-parallel-comm"
+        )
+        trainer.train(actor, training.samples(Setup()))
+
+    ranks.run(2, rank, timeout=120)
+    assert logged(tmp_path, 0)["moe/agreement"] == logged(tmp_path, 0)["moe/replayed_fraction"] == 1
+
+
 def test_prompts_are_told_from_generated_tokens(tmp_path):
     samples, prompts = checks.right_only_in_prompts(Setup())
 

@@ -241,6 +241,20 @@ def test_an_encoding_that_is_not_the_engines_is_named(tmp_path):
     ranks.run(1, rank, timeout=120)
 
 
+def test_the_verdict_on_logprobs(tmp_path):
+    def begin():
+        trainer = swift_on_cpu.trainer(checks.SPLIT, tmp_path, "R3", external_plugins=PLUGIN)
+
+        def step(samples):
+            trainer.samples = samples
+            trainer.run_train_step(trainer.prompts(), None)
+            return trainer._last_logged_metrics
+
+        return step
+
+    checks.assert_verdicts(checks.SPLIT, begin)
+
+
 def test_evaluation_replays_and_takes_no_training_metrics(tmp_path):
     wanted = oracle.reference(Setup())
 

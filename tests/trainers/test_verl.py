@@ -239,6 +239,23 @@ def test_by_default_a_tools_closing_message_and_an_aborted_sample_need_no_routes
     ranks.run(1, rank, timeout=120)
 
 
+@pytest.mark.parametrize("bypass", [False, True])
+def test_the_verdict_on_logprobs(bypass, tmp_path):
+    def start():
+        trainer.load_integration()
+        actor = trainer.worker(checks.SPLIT, tmp_path, "R3", "", "actor")
+
+        def step(samples):
+            trainer.score(actor.compute_log_prob, data := trainer.batch(samples))
+            if bypass:
+                data["old_log_probs"] = data["rollout_log_probs"]
+            return trainer.update(actor, data)
+
+        return step
+
+    checks.assert_verdicts(checks.SPLIT, start)
+
+
 def test_without_replay_it_only_counts(tmp_path, capfd):
     samples = training.samples(Setup())
 

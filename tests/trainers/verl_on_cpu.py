@@ -124,6 +124,8 @@ def batch(samples, routes=True, prompt=lambda sample: 1, padded=False):
         responses=[sample.tokens[prompt(sample) :] for sample in mine],
         response_mask=[np.ones_like(sample.tokens[prompt(sample) :]) for sample in mine],
     )
+    if mine[0].logprobs is not None:
+        columns["rollout_log_probs"] = [sample.logprobs[prompt(sample) - 1 :] for sample in mine]
     if routes:  # verl's agent loop gives the last token a row of zeros
         rows = [np.pad(sample.ids, [(0, 1), (0, 0), (0, 0)]) for sample in mine]
         columns["routed_experts"] = [part.astype(np.int16) for part in rows]

@@ -3,12 +3,17 @@
 import importlib
 import sys
 import uuid
+from contextlib import nullcontext
 
+from tests.support import models, ranks
+
+# isort: split
 import pytest
-from megatron_moe_ext.integrations.policy import MicroBatch
 
 import megatron_moe_ext as ext
+from megatron_moe_ext.integrations.session import sample
 from megatron_moe_ext.integrations.trainer import Trainer
+from tests.support.models import Setup
 
 WORKER = """
 class Worker:
@@ -29,7 +34,9 @@ def package(tmp_path, monkeypatch):
 
 
 def hook(target):
-    Trainer("Tiny", "1.2", {}).around(target)(lambda stock, scale: stock(scale=scale + 1))
+    trainer = Trainer("Tiny", "1.2", {"signature.Worker.train": "self batch scale"})
+    trainer.around(target)(lambda stock, scale: stock(scale=scale + 1))
+    return trainer
 
 
 @pytest.mark.parametrize("early", [True, False], ids=["before-its-import", "after"])
@@ -51,9 +58,10 @@ def test_a_hook_gets_and_changes_arguments_however_they_are_passed(package, earl
         ("backend.actor:Worker.train", WORKER, "the module {}.backend.actor is gone"),
         ("backend.worker:Worker.train", "", "{}.backend.worker.Worker.train is gone"),
         ("backend.worker:Worker.step", WORKER, "{}.backend.worker.Worker.step is gone"),
-        ("backend.worker:Worker.train", WORKER.replace("scale", "lr"), "no longer takes scale"),
+        ("backend.worker:Worker.train", WORKER.replace("scale", "lr"), "takes (self batch lr) in"),
+        ("backend.worker:Worker.train", WORKER.replace("=1", "=1, cp=0"), "batch scale cp) in"),
     ],
-    ids=["top-module", "package", "module", "class", "method", "argument"],
+    ids=["top-module", "package", "module", "class", "method", "argument", "new-argument"],
 )
 def test_a_target_that_moved_stops_the_import(package, target, source, change, tmp_path):
     (tmp_path / package / "backend" / "worker.py").write_text(source)
@@ -63,9 +71,21 @@ def test_a_target_that_moved_stops_the_import(package, target, source, change, t
     assert change.format(package) in str(error.value)
 
 
+@pytest.mark.parametrize("reached", [True, False])
+def test_a_hook_that_the_first_step_goes_around_stops_its_update(package, reached):
+    def rank():
+        setup, module = Setup(), f"{package}.backend.worker"
+        hook(f"{module}:Worker.train")._watch(sys.modules["megatron.core.optimizer.optimizer"])
+        optimizer = models.adam(models.with_ddp(models.build(setup), setup), setup)
+        worker = importlib.import_module(module).Worker()
+        if reached:
+            worker.train(1)
+        with nullcontext() if reached else pytest.raises(ext.MoeExtError, match="never called"):
+            optimizer.step()
+
+    ranks.run(1, rank)
+
+
 def test_routes_of_the_wrong_length_name_their_sample():
-    ids = [None, [[[0, 1]]] * 3]
-    with pytest.raises(ext.MoeExtError, match=r"^Sequence 1 of a micro-batch: "):
-        MicroBatch.of([4, 9], ids)
-    with pytest.raises(ext.MoeExtError, match=r"^uid 7: "):
-        MicroBatch.of([4, 9], ids, names=["uid 6", "uid 7"])
+    with pytest.raises(ext.MoeExtError, match=r"^uid 7: .*3 rows for 9 tokens"):
+        sample(list(range(9)), [[[0, 1]]] * 3, name="uid 7")

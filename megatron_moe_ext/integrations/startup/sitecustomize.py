@@ -5,16 +5,17 @@ It imports nothing until the process itself imports Megatron or a trainer.
 
 from __future__ import annotations  # the system's Python may be an old one
 
+import configparser
 import importlib
 import importlib.machinery
 import importlib.util
 import os
-import runpy
 import sys
 
 _here = os.path.dirname(os.path.realpath(__file__))
-_registry = runpy.run_path(os.path.join(os.path.dirname(_here), "registry.py"))["TRAINERS"]
-_TRAINERS = {facts["imported_as"]: module for module, facts in _registry.items()}
+_registry = configparser.ConfigParser()
+_registry.read(os.path.join(os.path.dirname(_here), "registry.ini"))
+_TRAINERS = {_registry[module]["imported_as"]: module for module in _registry.sections()}
 
 
 def _apply(megatron_core: object) -> None:
