@@ -16,6 +16,7 @@ SECTIONS = {
     "verdict": "mismatch:sound_files",
     "long-rollout": "mismatch:long_rollout",
     "replay": "steps:replay",
+    "dispatch": "links:dispatch",
     "preparation": "preparation:run",
     "imbalance": "imbalance:run",
     "clusters": "clusters:run",

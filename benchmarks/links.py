@@ -1,4 +1,4 @@
-"""A balanced step against a stock one, on a loopback of limited speed. Linux only.
+"""A balanced or a replayed step against a stock one, on a loopback of limited speed. Linux only.
 
 Each speed runs in a network namespace of its own, so no other process's traffic is touched.
 """
@@ -7,10 +7,11 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.steps import Figures, median, skewed_pair
+from benchmarks.steps import Figures, median, recomputed_pair, skewed_pair
 
 TURNS = {80: 10, 320: 16, 1250: 24, 5000: 24, 20000: 24}  # by Mbit/s
 PLOT = Path(__file__).parents[1] / "docs" / "links.png"
@@ -20,13 +21,28 @@ _SHAPED = (
 )
 
 
-def _measure(rate: int) -> tuple[np.ndarray, float]:
+def _shaped(rate: int, pair: str, turns: int) -> Any:
     shaped = ["sh", "-c", _SHAPED, "sh", str(rate), str(max(128, rate // 8))]
-    command = [*shaped, sys.executable, "-W", "ignore", "-m", __name__, str(TURNS[rate])]
+    command = [*shaped, sys.executable, "-W", "ignore", "-m", __name__, pair, str(turns)]
     namespace = ["unshare", "--map-root-user", "--net"]
     output = subprocess.check_output([*namespace, *command], text=True, timeout=900)
-    seconds, sent = json.loads(output.splitlines()[-1])
+    return json.loads(output.splitlines()[-1])
+
+
+def _measure(rate: int) -> tuple[np.ndarray, float]:
+    seconds, sent = _shaped(rate, "skewed", TURNS[rate])
     return np.array(seconds), sent
+
+
+def dispatch() -> Figures:
+    links = {"the free loopback": recomputed_pair(60), "320 Mbit/s": _shaped(320, "recomputed", 8)}
+    return [
+        (
+            f"Replayed over stock on {link}",
+            f"{median(np.divide(on, off), '.3f')} of {np.median(off) * 1000:.0f} ms",
+        )
+        for link, (off, on) in links.items()
+    ]
 
 
 def _plot(seconds: dict[int, np.ndarray]) -> None:
@@ -57,4 +73,5 @@ def run() -> Figures:
 
 
 if __name__ == "__main__":
-    print(json.dumps(skewed_pair(int(sys.argv[1]))))
+    pair = {"skewed": skewed_pair, "recomputed": recomputed_pair}[sys.argv[1]]
+    print(json.dumps(pair(int(sys.argv[2]))))

@@ -60,12 +60,16 @@ def median(values: np.ndarray, style: str) -> str:
 
 
 def _replay_seconds(setup: Setup, size: tuple[int, int], turns: int) -> np.ndarray:
+    """As under R3: the last token of each sample has no route, and bears no loss."""
     ext.apply_patches()
     model = models.with_ddp(models.build(setup), setup)
+    torch.manual_seed(dist.get_rank())
     moe, batches = ext.attach(model), [_batch(np.zeros((*size, 1, 1), int)) for _ in range(2)]
     for batch in batches:
-        with torch.no_grad(), moe.record(batch.lengths) as batch.routes:
+        with torch.no_grad(), moe.record(batch.lengths) as routes:
             model[0](**batch.inputs)
+        batch.mask[:, -1], facts = 0, dict(prompt_length=size[1] // 4, last_loss=size[1] - 1)
+        batch.samples = [ext.Sample(r.token_ids, routes=r.expert_ids[:-1], **facts) for r in routes]
 
     def stock() -> float:
         ext.remove_patches()
@@ -73,10 +77,21 @@ def _replay_seconds(setup: Setup, size: tuple[int, int], turns: int) -> np.ndarr
 
     def replayed() -> float:
         ext.apply_patches()
-        routing = training.replaying(ext.attach(model))
-        return _seconds(lambda: training.forward_backward(model, batches, routing))
+        moe = ext.attach(model)
+
+        def step() -> None:
+            with moe.step([batch.samples for batch in batches]):
+                training.forward_backward(model, batches)
+
+        return _seconds(step)
 
     return _in_turns([stock, replayed], turns)
+
+
+def recomputed_pair(turns: int) -> list[list[float]]:
+    """Seconds of stock and of replayed steps at EP=2, with full recompute."""
+    setup = Setup(ep=2, model=_shape(4, 256, 128, 32, 8), run=layouts.FULL)
+    return ranks.run(2, _replay_seconds, setup, (2, 128), turns, timeout=900)[0].tolist()
 
 
 def replay() -> Figures:

@@ -28,7 +28,7 @@ def whole_number(name: str, value: object, least: int = 1, *, most: int | None =
     """An integer or a 0-d array of one. Not a float or a bool, where `int()` would hide a fault."""
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, int | Integral) or int(value) < least:
         raise MoeExtError(f"{name} is {brief(value)}. Give a whole number of at least {least}.")
     if most is not None and int(value) > most:
         raise MoeExtError(
@@ -54,7 +54,7 @@ def as_array(value: Any) -> np.ndarray:
         value = [as_array(row) for row in value]
     elif hasattr(value, "detach"):
         narrow = value.is_floating_point() and value.element_size() < 4  # numpy has no bf16
-        value = (value.float() if narrow else value).detach().cpu().numpy()
+        value = (value.float() if narrow else value).numpy(force=True)
     return np.asarray(value)
 
 

@@ -26,7 +26,7 @@ _UNCHANGED = "Pass the engine's value unchanged."
 def as_tokens(value: object, what: str) -> np.ndarray:
     """`[tokens]` int64."""
     tokens = id_array(what, value, "tokens", no_rows=True)
-    if tokens.size and not 0 <= tokens.min() <= tokens.max() < 2**31:
+    if tokens.size and not 0 <= np.bitwise_or.reduce(tokens) < 2**31:  # all in one pass
         wrong = tokens.min() if tokens.min() < 0 else tokens.max()
         raise MoeExtError(f"{what} holds {wrong}, which is no token id. Leave padding out.")
     return tokens.astype(np.int64)

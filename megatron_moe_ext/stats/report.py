@@ -94,8 +94,13 @@ def _replay(statistics: Statistics, health: Health) -> str:
         "Rounding and off-policy steps keep it below 100%.</p>",
         line_chart("Agreement", Bins(steps, _POINTS, np.fmin), agreement, 1, "%"),
         _share_map(statistics, while_replaying(statistics, statistics.layer_agreement), np.fmin),
-        "<h3>Missing routes</h3>",
     ]
+    if np.isfinite(k3 := metric(statistics, "moe/k3")).any():
+        parts += [
+            "<h3>Log-probs</h3><p>The k3 between the trainer and the engine, in thousandths.</p>",
+            line_chart("k3 x 1,000", Bins(steps, _POINTS, np.fmax), [Line("k3", "mean", 1000 * k3)], 0),
+        ]
+    parts.append("<h3>Missing routes</h3>")
     if any(np.any(line.values > 0) for line in missing):
         parts += [
             "<p>The share of routes for which the router's own top-k stood in.</p>",

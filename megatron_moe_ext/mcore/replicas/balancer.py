@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError

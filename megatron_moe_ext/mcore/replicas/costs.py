@@ -136,12 +136,12 @@ def price(
             for key in ("near_link_mb_s", "far_link_mb_s")
         )
         # Only attention's projections are counted. On a CPU a transfer takes the same cores as the
-        # layers do, so nothing hides it. Nor does a chunk's first attention, which hides planning.
+        # layers do, so nothing hides it.
         blocks = decoder.layers[place.sends_at : place.position + 1]
         mixing = sum(p.numel() for block in blocks for p in block.parameters())
         mixing -= sum(p.numel() for p in layer.module.parameters())
         window = mixing * shards / numel / topology.shape.topk / groups.tp_ep.size()
         at = nodes if for_time else (0,) * len(nodes)  # free transfers know no nodes
         costs = Costs(at, near, far, 0, passes=4 if recomputes else 3, max_sent=most)
-        prices[place.ordinal] = costs, window * (device.type != "cpu" and place.sends_at > 0)
+        prices[place.ordinal] = costs, window * (device.type != "cpu")
     return prices, room

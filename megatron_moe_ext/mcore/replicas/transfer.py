@@ -10,7 +10,6 @@ may be, comes in through `on_stream`. And as that hook adds to `main_grad` on it
 addition of ours goes through `add_to_main_grad`.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
