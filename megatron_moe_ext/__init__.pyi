@@ -16,6 +16,7 @@ from .mcore.plugin import apply_patches as apply_patches
 from .mcore.plugin import attach as attach
 from .mcore.plugin import remove_patches as remove_patches
 from .mcore.report import StepReport as StepReport
+from .mcore.unsupported import unsupported_settings as unsupported_settings
 from .models.shape import ModelShape as ModelShape
 from .placement.formats.fastdeploy import Tables as Tables
 from .placement.manager import PlacementManager as PlacementManager

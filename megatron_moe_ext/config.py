@@ -58,6 +58,7 @@ class Config:
     strict: bool = False
     fast_dispatch: bool = True
     dump_path: LocalPath | None = None
+    verify_job_path: LocalPath | None = None
 
     def __post_init__(self) -> None:
         if self.statistics_steps is not None:

@@ -8,7 +8,7 @@ import click
 from megatron_moe_ext.cli.output import note
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, explaining_imports
 
-_COMMANDS = ["run", "demo", "replay", "train", "check", "stats", "plan", "compare"]
+_COMMANDS = ["run", "verify", "demo", "replay", "train", "check", "stats", "plan", "compare"]
 
 
 class _Commands(click.Group):

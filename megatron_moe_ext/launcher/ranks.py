@@ -1,6 +1,7 @@
 """Starting a job's ranks, and passing on what they report."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -29,6 +30,14 @@ from megatron_moe_ext.launcher import compare, train, world
 from megatron_moe_ext.launcher.settings import Job, TrainJob
 
 OnEvent = Callable[[dict[str, Any]], None]
+# What each rank does once it has joined. It gets a function of an event's name and fields.
+Work = Callable[[Callable[..., None]], None]
+
+
+def torchrun_ranks() -> int | None:
+    """The number of ranks, if this process is one of torchrun's."""
+    is_rank = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return int(os.environ["WORLD_SIZE"]) if is_rank else None
 
 
 def launch(jobs: Sequence[Job], on_event: OnEvent, *, cpu_ok: bool = False) -> None:
@@ -36,14 +45,28 @@ def launch(jobs: Sequence[Job], on_event: OnEvent, *, cpu_ok: bool = False) -> N
 
     `cpu_ok` allows the CPU on a machine that has too few GPUs.
     """
-    layout, is_rank = jobs[0].parallel, "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
-    ranks = int(os.environ["WORLD_SIZE"]) if is_rank else layout.ranks or layout.min_ranks
+    ranks = torchrun_ranks() or jobs[0].parallel.ranks or jobs[0].parallel.min_ranks
     for job in jobs:
         job.check(ranks)
-    if is_rank:
-        return _run(jobs, on_event, "env://")
-
     on_event({"event": "progress", "text": "Loading the model", "done": 0, "total": None})
+    run_ranks(functools.partial(_run_jobs, jobs), ranks, jobs[0].timeout, on_event, cpu_ok=cpu_ok)
+
+
+def _run_jobs(jobs: Sequence[Job], emit: Callable[..., None]) -> None:
+    for job in jobs:
+        if isinstance(job, TrainJob):
+            train.run(job, emit)
+        else:
+            compare.run(job, emit)
+
+
+def run_ranks(
+    work: Work, ranks: int, timeout: float, on_event: OnEvent, *, cpu_ok: bool = False
+) -> None:
+    """Do `work` as one of torchrun's ranks, or else on new ones."""
+    if torchrun_ranks():
+        return _run(work, timeout, on_event, "env://")
+
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     # The ranks meet in files, because torch's TCP store listens on all interfaces.
@@ -56,10 +79,10 @@ def launch(jobs: Sequence[Job], on_event: OnEvent, *, cpu_ok: bool = False) -> N
             )
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="moe-ext-") as folder:
-        _start(jobs, on_event, ranks, Path(folder))
+        _start(work, timeout, on_event, ranks, Path(folder))
 
 
-def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> None:
+def _start(work: Work, timeout: float, on_event: OnEvent, ranks: int, folder: Path) -> None:
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -84,7 +107,7 @@ def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     logging.disable()  # or torch would report a failure again, at length
     try:
-        elastic_launch(config, _spawned)(jobs, sender, folder)
+        elastic_launch(config, _spawned)(work, timeout, sender, folder)
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError:
@@ -104,14 +127,14 @@ def _start(jobs: Sequence[Job], on_event: OnEvent, ranks: int, folder: Path) -> 
         listener.join()
 
 
-def _spawned(jobs: Sequence[Job], events: Connection, folder: Path) -> None:
+def _spawned(work: Work, timeout: float, events: Connection, folder: Path) -> None:
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND), 2)
     tempfile.tempdir = str(folder)  # so that a killed rank leaves no weights behind
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait for a collective
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
     try:
-        _run(jobs, events.send, f"file://{folder}/store")
+        _run(work, timeout, events.send, f"file://{folder}/store")
     except Exception as error:
         kind, message = "input", str(error)
         if not isinstance(error, MoeExtError):
@@ -120,7 +143,7 @@ def _spawned(jobs: Sequence[Job], events: Connection, folder: Path) -> None:
         os._exit(1)  # a normal exit would wait for collectives that never finish
 
 
-def _run(jobs: Sequence[Job], on_event: OnEvent, store: str) -> None:
+def _run(work: Work, timeout: float, on_event: OnEvent, store: str) -> None:
     """One rank. Only rank 0 sees events, and whatever libraries print goes to stderr."""
     stdout = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -137,11 +160,7 @@ def _run(jobs: Sequence[Job], on_event: OnEvent, store: str) -> None:
     )
     if not torch.cuda.is_available():
         emit("note", text="Not using a GPU: running Megatron on the CPU, over gloo.")
-    world.join(jobs[0].timeout, store)
-    for job in jobs:
-        if isinstance(job, TrainJob):
-            train.run(job, emit)
-        else:
-            compare.run(job, emit)
+    world.join(timeout, store)
+    work(emit)
     dist.destroy_process_group()
     sys.stdout = stdout

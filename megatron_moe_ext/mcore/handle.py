@@ -1,7 +1,7 @@
 """The handle that `attach` returns: replay, record and step for one model."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -29,15 +29,16 @@ from megatron_moe_ext.mcore.experts.replay import Replay
 from megatron_moe_ext.mcore.experts.router import RouterHook
 from megatron_moe_ext.mcore.feed import Feed
 from megatron_moe_ext.mcore.hosts import Hosts
+from megatron_moe_ext.mcore.job_file import write_job_file
 from megatron_moe_ext.mcore.micro_batch import MicroBatch, Part
-from megatron_moe_ext.mcore.model import Chunk, Topology, gather_objects
+from megatron_moe_ext.mcore.model import Chunk, ConfigView, Topology, gather_objects
 from megatron_moe_ext.mcore.outputs import Outputs
 from megatron_moe_ext.mcore.proof import Proof
 from megatron_moe_ext.mcore.replicas.balancer import Balancer
 from megatron_moe_ext.mcore.report import StepReport
 from megatron_moe_ext.mcore.schedules import Schedule, is_rerun
 from megatron_moe_ext.mcore.step import Step
-from megatron_moe_ext.mcore.unsupported import require_supported
+from megatron_moe_ext.mcore.unsupported import refuse, unsupported_settings
 from megatron_moe_ext.overrides import Overrides
 from megatron_moe_ext.placement.manager import PlacementManager
 from megatron_moe_ext.rollouts.routes import Routes
@@ -57,7 +58,9 @@ class MoeHandle:
         last_report: The report of the last finished step, also of one that opened by itself.
     """
 
-    def __init__(self, owners: Sequence[GPTModel], config: Config, replay: bool) -> None:
+    def __init__(
+        self, owners: Sequence[GPTModel], ddp: Mapping[str, object], config: Config, replay: bool
+    ) -> None:
         self._config, self._overrides, self._attached = config, Overrides(), True
         self._topology = topology = Topology.gather(owners)
         self._block: Block | None = None
@@ -72,7 +75,10 @@ class MoeHandle:
         self._model = owners[0]
         self.last_report: StepReport | None = None
         try:
-            chunks = self._find_chunks(owners, replay)
+            chunks = self._find_chunks(owners)
+            if config.verify_job_path is not None:
+                write_job_file(config.verify_job_path, chunks, ddp, config, topology)
+            self._require_supported(chunks, ddp, replay)
             # A model that is not to replay would gain nothing, and dumps must not hold fillers.
             fast = config.fast_dispatch and replay and config.dump_path is None
             shortcuts = Shortcuts(chunks) if fast else None
@@ -92,9 +98,9 @@ class MoeHandle:
             self.detach()
             raise
 
-    def _find_chunks(self, owners: Sequence[GPTModel], replay: bool) -> list[Chunk]:
-        """Collective, and raises on all ranks if any has an unsupported setting."""
-        spares, dumps = self._config.spare_experts_per_rank, self._config.dump_path is not None
+    def _find_chunks(self, owners: Sequence[GPTModel]) -> list[Chunk]:
+        """Collective, and raises on all ranks if any was given the wrong config or chunks."""
+        spares = self._config.spare_experts_per_rank
         keys, pipeline = SHARED_KEYS + BALANCING_KEYS, self._topology.groups.pp
         mine = [
             getattr(self._config, key) if spares or key in SHARED_KEYS else None for key in keys
@@ -111,13 +117,23 @@ class MoeHandle:
                     f"makes {wanted}. Attach all chunks of one model together, and each model "
                     "apart."
                 )
-            chunks = [
+            return [
                 Chunk.find(n * pipeline.size() + pipeline.rank(), owner, self._topology.shape)
                 for n, owner in enumerate(owners)
             ]
-            for settings in (settings for chunk in chunks for settings in chunk.configs):
-                require_supported(settings, replay=replay, balancing=spares > 0, dumps=dumps)
-        return chunks
+
+    def _require_supported(
+        self, chunks: list[Chunk], ddp: Mapping[str, object], replay: bool
+    ) -> None:
+        """Collective. Every rank names the unsupported settings of all ranks."""
+        balancing, dumps = self._config.spare_experts_per_rank > 0, bool(self._config.dump_path)
+        mine: list[str] = []
+        on = {name: value for name, value in ddp.items() if value}
+        for chunk in chunks:
+            mine += chunk.unsupported(self._topology.shape)
+            for view in (ConfigView(settings, **on) for settings in chunk.configs):
+                mine += unsupported_settings(view, replay=replay, balancing=balancing, dumps=dumps)
+        refuse(problem for theirs in self._topology.everyones(mine) for problem in theirs)
 
     def _install(self, chunks: list[Chunk], shortcuts: Shortcuts | None) -> None:
         dumper = None if self._config.dump_path is None else Dumper(self._config.dump_path)

@@ -16,7 +16,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.mcore.unsupported import require_known_row_order, require_supported
+from megatron_moe_ext.mcore.unsupported import unknown_row_order
 from megatron_moe_ext.models.shape import ModelShape
 from megatron_moe_ext.rollouts.columns import layer_columns
 from megatron_moe_ext.rollouts.routes import Routes, absent_layers, stored
@@ -56,6 +56,13 @@ def _owners(module: nn.Module) -> Iterator[GPTModel]:
     else:
         for child in children.values():
             yield from _owners(child)
+
+
+def ddp_settings(model: nn.Module | Sequence[nn.Module]) -> dict[str, object]:
+    """The config of the DDP or FSDP around `model`. Empty if it has none."""
+    chunk = model[0] if isinstance(model, Sequence) else model
+    configs = (vars(module).get("ddp_config") for module in chunk.modules())
+    return next((vars(config) for config in configs if config is not None), {})
 
 
 def _inside(module: nn.Module, kind: type[T]) -> list[T]:
@@ -252,17 +259,19 @@ class Chunk:
                 layers.append(Layer(place, module, routers))
         parts = [decoder, *(layer.module for layer in layers)]
         configs = list({id(part.config): part.config for part in parts}.values())
-        for config in configs:
-            require_supported(config)
-            if (config.num_moe_experts, config.moe_router_topk) != (shape.num_experts, shape.topk):
-                raise MoeExtError(
-                    "megatron-moe-ext cannot run with a num_moe_experts or moe_router_topk that "
-                    "differs between layers. Use one value."
-                )
-        require_known_row_order(decoder, [layer.place.position for layer in layers])
         masks = {getattr(part, "attn_mask_type", None) for part in decoder.modules()} - {None}
         causal = all("causal" in str(mask) for mask in masks)
         return cls(number, owner, decoder, layers, configs, causal)
+
+    def unsupported(self, shape: ModelShape) -> Iterator[str]:
+        """What the plugin cannot run with, and no single config shows."""
+        sizes = {(config.num_moe_experts, config.moe_router_topk) for config in self.configs}
+        if sizes != {(shape.num_experts, shape.topk)}:
+            yield (
+                "megatron-moe-ext cannot run with a num_moe_experts or moe_router_topk that "
+                "differs between layers."
+            )
+        yield from unknown_row_order(self.decoder, [layer.place.position for layer in self.layers])
 
     @property
     def ignores_padding(self) -> bool:

@@ -18,7 +18,7 @@ from megatron_moe_ext.mcore.exchange.combine import patch_transports
 from megatron_moe_ext.mcore.experts.router import patch_miles_fork, patch_routers
 from megatron_moe_ext.mcore.handle import MoeHandle, handle_of, spare_slots, step_unless_open
 from megatron_moe_ext.mcore.internals import check_targets
-from megatron_moe_ext.mcore.model import language_models
+from megatron_moe_ext.mcore.model import ddp_settings, language_models
 from megatron_moe_ext.mcore.schedules import patch_schedules
 from megatron_moe_ext.overrides import Overrides
 
@@ -92,7 +92,7 @@ def attach(
     if spares is not None and (not hasattr(spares, "__index__") or spares < 0):
         raise MoeExtError(f"spare_experts_per_rank is {spares!r}. Pass a whole number from 0.")
     if (handle := handle_of(owners[0])) is None:
-        return _attach(owners, None if spares is None else operator.index(spares), replay)
+        return _attach(model, None if spares is None else operator.index(spares), replay)
     if spares not in (None, spare_slots(handle)):
         raise MoeExtError(
             "The model is already attached with another spare_experts_per_rank. detach() it first."
@@ -100,11 +100,11 @@ def attach(
     return handle
 
 
-def _attach(owners: list[GPTModel], spares: int | None, replay: bool) -> MoeHandle:
-    config = _config or Config()
+def _attach(model: nn.Module | Sequence[nn.Module], spares: int | None, replay: bool) -> MoeHandle:
+    config, owners = _config or Config(), language_models(model)
     if spares is not None:
         config = dataclasses.replace(config, spare_experts_per_rank=spares)
-    handle = MoeHandle(owners, config, replay)
+    handle = MoeHandle(owners, ddp_settings(model), config, replay)
     _once_attached.add(owners[0])
     return handle
 
@@ -115,5 +115,5 @@ def _step_for(model: Sequence[nn.Module], forward_only: bool) -> AbstractContext
         return nullcontext()
     new = owners[0] not in _once_attached and not handle_of(owners[0])
     if new and _auto_attach and _config is not None and not forward_only:
-        _attach(owners, None, replay=False)
+        _attach(model, None, replay=False)
     return step_unless_open(handle_of(owners[0]), forward_only)

@@ -1,6 +1,8 @@
 """Megatron settings under which the plugin would be wrong without an error."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import MISSING, fields
+from types import SimpleNamespace
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
@@ -38,7 +40,7 @@ def _any_use(config: TransformerConfig) -> _Problems:
         yield "moe_expert_capacity_factor", "it drops routed tokens before they can be counted"
     if _graphs_cover_router(config):
         yield "cuda_graph_impl", "a graph that covers the router skips Python (attention's is fine)"
-    if config.num_moe_experts > 2**15:
+    if (config.num_moe_experts or 0) > 2**15:
         yield "num_moe_experts", "expert ids are kept in 16 bits"
 
 
@@ -77,6 +79,7 @@ def _balancing(config: TransformerConfig) -> _Problems:
             "cpu_offloading fine_grained_activation_offloading moe_paged_stash"
         ),
         "the plan would make a token's sum depend on its batch": "batch_invariant_mode",
+        "each rank holds only a part of its experts": "use_megatron_fsdp use_custom_fsdp",
         "it is a balancer itself": "moe_virtual_expert_load_balance",
     }
     yield from _on(config, {name: why for why, names in reasons.items() for name in names.split()})
@@ -88,7 +91,7 @@ def _dumps(config: TransformerConfig) -> _Problems:
     yield from _on(config, {"overlap_moe_expert_parallel_comm": "it never calls a whole layer"})
 
 
-def require_known_row_order(decoder: TransformerBlock, positions: Iterable[int]) -> None:
+def unknown_row_order(decoder: TransformerBlock, positions: Iterable[int]) -> Iterator[str]:
     """Under CP, the layers at these `positions` must get their tokens in `linear_cp_layout`.
 
     A `HybridModel` sees to that: it reorders them for attention, and back for an MoE layer.
@@ -102,29 +105,50 @@ def require_known_row_order(decoder: TransformerBlock, positions: Iterable[int])
     if config.context_parallel_size == 1:
         return
     if linear == "contiguous" and "G" in getattr(decoder, "layer_type_list", ()):
-        raise MoeExtError(
+        yield (
             "megatron-moe-ext cannot run with linear_cp_layout=contiguous: Megatron's gated delta "
-            "net takes its tokens to be in zigzag order, and computes a wrong result. Use zigzag."
+            "net takes its tokens to be in zigzag order, and computes a wrong result."
         )
     if found - {linear}:
-        raise MoeExtError(
+        yield (
             "megatron-moe-ext cannot run with linear_cp_layout unlike attention_cp_layout: this "
-            "model's routers may get their tokens in either order. Give both the same value."
+            "model's routers may get their tokens in either order."
         )
 
 
-def require_supported(
-    config: TransformerConfig, *, replay: bool = False, balancing: bool = False, dumps: bool = False
-) -> None:
-    """Raise for the first setting of a `TransformerConfig` that rules out the wanted features."""
-    for feature, wanted, problems in [
-        ("megatron-moe-ext", True, _any_use),
-        ("Routing replay", replay, _replay),
-        ("Balancing (spare_experts_per_rank)", balancing, _balancing),
-        ("Dumping layers (dump_path)", dumps, _dumps),
-    ]:
-        if wanted and (problem := next(problems(config), None)):
-            setting, reason = problem
-            raise MoeExtError(
-                f"{feature} cannot run with {setting}: {reason}. Change that setting."
-            )
+def unsupported_settings(
+    settings: TransformerConfig | Mapping[str, object],
+    *,
+    replay: bool = True,
+    balancing: bool = False,
+    dumps: bool = False,
+) -> list[str]:
+    """A sentence for each setting that rules out the wanted features. It needs no model.
+
+    A mapping holds keys of `TransformerConfig` and of DDP's config, and may leave out defaults.
+    """
+    if isinstance(settings, Mapping):
+        defaults = {f.name: f.default for f in fields(TransformerConfig) if f.default != MISSING}
+        settings = SimpleNamespace(**defaults | dict(settings))
+    return [
+        f"{feature} cannot run with {setting}: {reason}."
+        for feature, wanted, problems in [
+            ("megatron-moe-ext", True, _any_use),
+            ("Routing replay", replay, _replay),
+            ("Balancing (spare_experts_per_rank)", balancing, _balancing),
+            ("Dumping layers (dump_path)", dumps, _dumps),
+        ]
+        if wanted
+        for setting, reason in problems(settings)
+    ]
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Name them all at once, since each start of a job can cost an hour in a queue."""
+    if lines := list(dict.fromkeys(problems)):
+        remedy = "Change that setting." if len(lines) == 1 else "Change those settings."
+        raise MoeExtError("\n".join([*lines, remedy]))
+
+
+def require_supported(config: TransformerConfig, *, replay: bool) -> None:
+    refuse(unsupported_settings(config, replay=replay))

@@ -1,0 +1,20 @@
+# Interleaved stages, with DDP's overlap.
+megatron:
+  bf16: true
+  add_bias_linear: false
+  moe_grouped_gemm: true
+  moe_token_dispatcher_type: alltoall
+  expert_model_parallel_size: 2
+  pipeline_model_parallel_size: 2
+  virtual_pipeline_model_parallel_size: 2
+  batch_p2p_comm: false
+  overlap_p2p_comm: true
+  recompute_granularity: full
+  recompute_method: uniform
+  recompute_num_layers: 1
+  use_distributed_optimizer: true
+  grad_reduce_in_fp32: true
+  overlap_grad_reduce: true
+  overlap_param_gather: true
+  align_param_gather: true
+plugin: {spare_experts_per_rank: 1}
