@@ -148,6 +148,32 @@ def faults(job, steps):
             print(f"{dtype}, lr {lr:g}, skipping {skipped}: {caught}", flush=True)
 
 
+def _truncated(job, seeds):
+    """The mismatch under R3 of sampling that keeps every token, and of top-p 0.9."""
+    policy, (prompts, _) = Policy(**job.policy_arguments()), job.load_task()
+    everything, found = 256, {}  # the demo model's vocabulary
+    for top_p in (1.0, 0.9):
+        engine = VLLM(job.engine.url, policy, top_p=top_p, top_k=everything)
+        batches = (engine.generate(prompts[:8], n=8, max_tokens=24, seed=s) for s in range(seeds))
+        rollouts = [item for batch in batches for item in batch]
+        bare = [dataclasses.replace(item, sampling_mask=None) for item in rollouts]
+        theirs = np.concatenate([item.logprobs for item in rollouts])
+        for name, these in [("with the mask", rollouts), ("without it", bare)]:
+            ours = policy.score(these).logprobs
+            k3, ratio = ext.mismatch_metrics(ours, theirs)["k3_kl"], np.exp(ours - theirs).mean()
+            found[f"top-p {top_p}, {name}"] = f"k3 {k3:.2e}, ratio {ratio:.4f}, {len(ours)} tokens"
+    return found
+
+
+@main.command()
+@click.option("--seeds", default=3)
+@click.pass_obj
+def mask(job, seeds):
+    """Top-p with and without its mask. The server needs the flags in docs/sampling.md."""
+    for name, figures in ranks.run(2, _truncated, job, seeds, timeout=3600)[0].items():
+        print(f"{name:28}{figures}")
+
+
 def _one_round(url, model):
     policy = Policy(model, parallel={"ep": 2}, dtype="bf16", micro_batch_size=4)
     engine = VLLM(url, policy, timeout=500)

@@ -28,7 +28,10 @@ from .rollouts.rollout import Rollout as Rollout
 from .rollouts.rollout import stitch as stitch
 from .rollouts.routes import Routes as Routes
 from .rollouts.sample import Sample as Sample
+from .rollouts.sampling_mask import SamplingMask as SamplingMask
 from .rollouts.store import load_rollouts as load_rollouts
 from .rollouts.store import save_rollouts as save_rollouts
+from .sampling import sampling_logprobs as sampling_logprobs
+from .sampling import token_index as token_index
 from .stats.reader import read_statistics as read_statistics
 from .stats.statistics import Statistics as Statistics

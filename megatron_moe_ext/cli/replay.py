@@ -47,7 +47,7 @@ def _size_options(command: Any) -> Any:
     required=True,
     multiple=True,
     metavar="FILE...",
-    help="Files, folders or glob patterns of rollouts with logprobs.",
+    help="Files, folders or glob patterns of rollouts with logprobs. Sampling masks are used.",
 )
 @_size_options
 @click.option("--packed", is_flag=True, help="Pack each micro-batch instead of padding it.")

@@ -12,7 +12,7 @@ import torch
 from megatron.core import parallel_state as mpu
 from megatron.core.packed_seq_params import PackedSeqParams
 
-from megatron_moe_ext import Rollout, Routes, Sample
+from megatron_moe_ext import Rollout, Routes, Sample, token_index
 from megatron_moe_ext.launcher.settings import Setup
 from megatron_moe_ext.layout import Shard, cp_positions
 
@@ -27,6 +27,7 @@ class Tensors:
     # [b, s]: the place of each predicted token among all generated tokens, or -1.
     target: torch.Tensor
     labels: torch.Tensor  # [b, s]: each next token
+    token_index: np.ndarray  # [b, s]
 
     @property
     def places(self) -> torch.Tensor:
@@ -101,4 +102,6 @@ class Dataset:
                 max_seqlen_kv=max(spans),
             )
         samples = [*(self.rollouts[i] for i in group), *[Sample(np.empty(0, int))] * fillers]
-        return Tensors(inputs, group, samples, target, labels)
+        packing, peers = inputs.get("packed_seq_params"), mpu.get_context_parallel_group()
+        index = token_index(samples, batch[0], packing, cp_group=peers)
+        return Tensors(inputs, group, samples, target, labels, index)

@@ -23,7 +23,7 @@ from megatron_moe_ext.checks import whole_number
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import PathLike, require_writable
 from megatron_moe_ext.launcher.policy import Policy
-from megatron_moe_ext.launcher.settings import EngineSettings
+from megatron_moe_ext.launcher.settings import EngineSettings, Truncation
 from megatron_moe_ext.launcher.task import Reward, prompt_of, reward_of
 from megatron_moe_ext.launcher.tensors import fingerprint
 from megatron_moe_ext.launcher.world import on_first_rank
@@ -54,9 +54,11 @@ class Engine(ABC):
         url: The server's address, such as `http://127.0.0.1:8000`.
         timeout: The seconds that one batch of rollouts or one weight update may take.
         weights_path: A folder that the server can read too. The default is a temporary one.
+        top_p, top_k: Truncate the sampling. The rollouts then carry their sampling masks.
     """
 
     _source: str  # what the server was started on, from `_check_server`
+    _MASK: str  # how to make the server return sampling masks
 
     def __init__(
         self,
@@ -65,9 +67,13 @@ class Engine(ABC):
         *,
         timeout: float = 300,
         weights_path: PathLike | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
     ) -> None:
         given = {"url": url, "timeout": timeout, "weights_path": weights_path}
         self._settings, self._policy = load_settings(EngineSettings, given), policy
+        cut = load_settings(Truncation, {"top_p": top_p, "top_k": top_k})
+        self._truncation = {"top_p": cut.top_p or 1.0, "top_k": cut.top_k} if cut.top_k else {}
         self._step: int | None = None  # the policy's at the last update
         self._deadline = 0.0
         self._client = httpx.Client(  # which follows no redirect
@@ -106,7 +112,8 @@ class Engine(ABC):
             self.update_weights()
 
         def sample(prompt: str | list[int], seed: int) -> Reply:
-            return self._sample(prompt, max_tokens, seed, n=n, temperature=self._policy.temperature)
+            sampling = dict(self._truncation, n=n, temperature=self._policy.temperature)
+            return self._sample(prompt, max_tokens, seed, masked=bool(self._truncation), **sampling)
 
         def sample_all() -> list[Rollout]:
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -176,12 +183,14 @@ class Engine(ABC):
 
     def _compare(self, answer: Rollout) -> tuple[np.ndarray, float]:
         """The trainer's log-probs of the probe, and its agreement with the answer's routes."""
-        whole = dataclasses.replace(answer, prompt_length=1, logprobs=None)
+        whole = dataclasses.replace(answer, prompt_length=1, logprobs=None, sampling_mask=None)
         scores = self._policy.score([whole], "off", observe=True)
         agreement = ext.route_agreement(scores.own_routes or [], [answer.routes])
         return scores.logprobs[: len(self._probe) - 1], agreement
 
     def _answer_to(self, probe: list[int]) -> Reply:
+        if self._truncation:  # With no top-p, or a set of one token would hide a weight update.
+            return self._sample(probe, 4, masked=True, top_k=self._truncation["top_k"])
         return self._sample(probe, 4)
 
     def _new_folder(self) -> Path:
@@ -215,13 +224,15 @@ class Engine(ABC):
         status = reply.status_code
         raise self._error(f"answered {path} with HTTP {status}: {reply.text:.400}. {remedy}")
 
-    def _rollouts(self, reply: Any) -> list[Rollout]:
+    def _rollouts(self, reply: Any, masked: bool) -> list[Rollout]:
         try:
             found = parse_rollouts(reply, model=self._policy.shape)
         except MoeExtError as error:
             raise self._other_model(str(error)) from None
         if not all(isinstance(item, Rollout) for item in found):
             raise self._error("aborted a request. Look in its log, and run again to resume")
+        if masked and not all(item.sampling_mask for item in found):
+            raise self._error(f"returns no sampling mask, which top_p and top_k need. {self._MASK}")
         return found
 
     def _other_model(self, evidence: str) -> MoeExtError:
@@ -242,7 +253,12 @@ class Engine(ABC):
 
     @abstractmethod
     def _sample(
-        self, prompt: str | list[int], max_tokens: int, seed: int = 0, **sampling: Any
+        self,
+        prompt: str | list[int],
+        max_tokens: int,
+        seed: int = 0,
+        masked: bool = False,
+        **sampling: Any,
     ) -> Reply:
         """`sampling` has the keys that both servers share, in place of those of `SAMPLING`."""
 

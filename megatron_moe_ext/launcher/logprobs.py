@@ -5,13 +5,15 @@ v this TP rank's share of the vocabulary, t temperatures.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.utils import get_attr_wrapped_model
 from torch.utils.checkpoint import checkpoint
 
+from megatron_moe_ext import Sample, sampling_logprobs
 from megatron_moe_ext.launcher.batches import Tensors
 
 _LOGITS_PER_PIECE = 2**26  # 256 MB in fp32
@@ -37,20 +39,30 @@ def forward(chunk: Any, batch: Tensors, temperatures: Sequence[float]) -> torch.
     else:
         hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
     generated, size = batch.target >= 0, max(1, _LOGITS_PER_PIECE // len(weight))
-    rows, labels = hidden.transpose(0, 1)[generated], batch.labels[generated]
+    index = torch.from_numpy(batch.token_index)[generated.cpu()]
+    columns = hidden.transpose(0, 1)[generated], batch.labels[generated], index
     # Backward computes each piece's logits again, or it would keep them all.
     pieces = [
-        checkpoint(_piece, *pair, weight, temperatures, use_reentrant=False)
-        for pair in zip(rows.split(size), labels.split(size), strict=True)
+        checkpoint(_piece, *part, batch.samples, weight, temperatures, use_reentrant=False)
+        for part in zip(*(column.split(size) for column in columns), strict=True)
     ]
     return torch.cat(pieces)
 
 
 def _piece(
-    rows: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor, temperatures: Sequence[float]
+    rows: torch.Tensor,
+    labels: torch.Tensor,
+    index: torch.Tensor,
+    samples: list[Sample],
+    weight: torch.Tensor,
+    temperatures: Sequence[float],
 ) -> torch.Tensor:
-    """`[n, t]` from rows `[n, h]`, labels `[n]` and weight `[v, h]`."""
+    """`[n, t]` from rows `[n, h]`, labels and token index `[n]`, and weight `[v, h]`."""
     logits = torch.nn.functional.linear(rows, weight).float()
+    if any(sample.sampling_mask for sample in samples):
+        group = parallel_state.get_tensor_model_parallel_group()
+        over_sets = partial(sampling_logprobs, logits, samples, index, tp_group=group)
+        return torch.stack([over_sets(temperature=t)[0] for t in temperatures], dim=1)
     losses = [
         tensor_parallel.vocab_parallel_cross_entropy(logits / t, labels) for t in temperatures
     ]

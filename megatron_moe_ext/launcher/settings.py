@@ -169,7 +169,20 @@ class EngineSettings:
 
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
-class TrainJob(Job):
+class Truncation:
+    top_p: Annotated[_Positive, pydantic.Field(le=1)] | None = None
+    top_k: Annotated[int, pydantic.Field(ge=2)] | None = None  # one kept token has no gradient
+
+    def __post_init__(self) -> None:
+        if self.top_p not in (None, 1) and self.top_k is None:
+            raise ValueError(
+                "engines return the sampling mask of top_p only with a top_k, which bounds its "
+                "size. Add one, such as top_k: 1024."
+            )
+
+
+@dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
+class TrainJob(Truncation, Job):
     mode: Mode = "r3"
     steps: Size = 1
     batch_size: Size | None = None
@@ -190,6 +203,9 @@ class TrainJob(Job):
     def __post_init__(self) -> None:
         if bool(self.rollouts) in map(bool, (self.engine, self.prompts, self.reward)):
             raise ValueError("give either rollouts, or all of engine, prompts and reward.")
+        if self.rollouts and (self.top_k or self.top_p):
+            raise ValueError("top_p and top_k are for an engine. Rollouts bring their own masks.")
+        super().__post_init__()
         if self.engine and self.batch_size:
             raise ValueError("batch_size is for saved rollouts. Set prompts_per_step instead.")
         if self.engine and self.engine.timeout >= self.timeout:

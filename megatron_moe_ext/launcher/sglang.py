@@ -15,6 +15,8 @@ _WANTED = {"return_logprob": True, "return_routed_experts": True, "return_prompt
 class SGLang(Engine):
     """A running SGLang server. docs/launcher.md has the flags that it needs."""
 
+    _MASK = "Upgrade to SGLang 1.0.1"
+
     def _credentials(self) -> dict[str, str]:
         key = os.environ.get(_KEY, "").strip()
         if not re.fullmatch(r"[!-~]+", key):
@@ -35,12 +37,19 @@ class SGLang(Engine):
         return self._sample(probe, 4, top_k=1)
 
     def _sample(
-        self, prompt: str | list[int], max_tokens: int, seed: int = 0, **sampling: Any
+        self,
+        prompt: str | list[int],
+        max_tokens: int,
+        seed: int = 0,
+        masked: bool = False,
+        **sampling: Any,
     ) -> Reply:
         # No seed is sent: seeded sampling ends a server that lacks the compiled kernels.
         sampling = SAMPLING | sampling | {"max_new_tokens": max_tokens}
         field = "text" if isinstance(prompt, str) else "input_ids"
         body = {field: prompt, "sampling_params": sampling, **_WANTED}
+        if masked:
+            body["return_sampling_mask"] = True
         remedy = "Check the prompts and max_tokens, or look in its log"
         reply = self._request("POST", "/generate", body, remedy=remedy)
         samples = reply if isinstance(reply, list) else [reply]
@@ -52,7 +61,7 @@ class SGLang(Engine):
         if not whole:
             raise self._error(f"{NO_ROUTES}, or look in its log for an abort: {reply!r:.200}")
         texts = [sample.get("text", "") for sample in samples]
-        return Reply(self._rollouts(samples), texts, cached)
+        return Reply(self._rollouts(samples, masked), texts, cached)
 
     def _load(self, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": True}

@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ def _on_live_engine(job: TrainJob, policy: Policy, emit: Emit) -> None:
     assert job.engine is not None
     prompts, reward = job.load_task()
     settings, size = dict(vars(job.engine)), job.prompts_per_step
+    settings |= {"top_p": job.top_p, "top_k": job.top_k}
     engine = {"vllm": VLLM, "sglang": SGLang}[settings.pop("kind")](policy=policy, **settings)
 
     def take_step(step: int) -> Log:
@@ -47,7 +49,7 @@ def _on_live_engine(job: TrainJob, policy: Policy, emit: Emit) -> None:
         log["engine_agreement"] = ext.route_agreement(old.own_routes or [], engines_routes)
         return log
 
-    keys = ["prompts_per_step", "samples_per_prompt", "max_tokens", "seed"]
+    keys = ["prompts_per_step", "samples_per_prompt", "max_tokens", "seed", "top_p", "top_k"]
     experiment = {key: getattr(job, key) for key in keys}
     experiment["prompts"] = _digest([json.dumps(prompts, sort_keys=True, default=str).encode()])
     experiment["reward"] = Path(str(job.reward)).name
@@ -75,6 +77,7 @@ def _on_saved_rollouts(job: TrainJob, policy: Policy, emit: Emit) -> None:
         np.asarray(values, np.float64).tobytes()
         for item in rollouts
         for values in (item.token_ids, item.prompt_length, item.reward, item.routes.expert_ids)
+        + (astuple(item.sampling_mask) if item.sampling_mask else ())
     )
     _train(job, policy, emit, take_step, {"rollouts": _digest(content), "batch_size": size})
 

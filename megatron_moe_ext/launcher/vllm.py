@@ -1,8 +1,10 @@
-"""vLLM's HTTP interface, as of 0.30."""
+"""vLLM's HTTP interface, as of 0.30, and of 0.36 for sampling masks."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.launcher.engine import NO_ROUTES, SAMPLING, Engine, Reply
 
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
@@ -10,6 +12,11 @@ _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
 
 class VLLM(Engine):
     """A running `vllm serve`. docs/launcher.md has the flags that it needs."""
+
+    _MASK = (
+        "Start vLLM 0.36 or later with --return-sampling-mask --enable-scale-out "
+        "--logprobs-mode processed_logprobs"
+    )
 
     def _check_server(self) -> int:
         remedy = "Give the address of a vLLM server, without /v1"
@@ -20,25 +27,46 @@ class VLLM(Engine):
         except (LookupError, TypeError):
             raise self._error(f"lists no model as vLLM does. {remedy}") from None
         self._reset_cache()
+        self._output = "tokens"
+        if self._truncation:
+            with suppress(MoeExtError):  # A server without a tokenizer refuses to send text.
+                self._tokenize("a")
+                self._output = "text"
         return longest
 
+    def _tokenize(self, text: str) -> Any:
+        body, remedy = {"model": self._name, "prompt": text}, "Give prompts as prompt_token_ids"
+        return self._request("POST", "/tokenize", body, remedy=remedy)["tokens"]
+
     def _sample(
-        self, prompt: str | list[int], max_tokens: int, seed: int = 0, **sampling: Any
+        self,
+        prompt: str | list[int],
+        max_tokens: int,
+        seed: int = 0,
+        masked: bool = False,
+        **sampling: Any,
     ) -> Reply:
-        body = {"model": self._name, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
-        body |= SAMPLING | sampling
-        body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        sampling = SAMPLING | sampling | {"max_tokens": max_tokens, "seed": seed, "logprobs": 0}
         remedy = "Check the prompts and max_tokens, or look in its log"
-        reply = self._request("POST", "/v1/completions", body, remedy=remedy)
+        if masked:  # Only the token endpoint returns masks.
+            tokens = self._tokenize(prompt) if isinstance(prompt, str) else prompt
+            body = {"token_ids": tokens, "sampling_params": sampling, "output_mode": self._output}
+            path, remedy = "/inference/v1/generate", f"{self._MASK}. {remedy}"
+        else:
+            body = {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True}
+            path, body = "/v1/completions", body | sampling
+        reply = self._request("POST", path, {"model": self._name, **body}, remedy=remedy)
         try:
-            texts = [choice["text"] for choice in reply["choices"]]
+            texts = [choice.get("text", "") for choice in reply["choices"]]
             routed = all(choice.get("routed_experts") for choice in reply["choices"])
             details = reply["usage"].get("prompt_tokens_details")
         except (LookupError, TypeError, AttributeError):
             raise self._error(f"sent no completion: {reply!r:.200}. Look in its log") from None
         if not routed:
             raise self._error(NO_ROUTES)
-        rollouts = self._rollouts(reply)
+        if self._output == "text" and not all("text" in choice for choice in reply["choices"]):
+            raise self._error(f"sends no text with its sampling masks. {self._MASK}")
+        rollouts = self._rollouts(reply | {"prompt_token_ids": body.get("token_ids")}, masked)
         if details is None:
             raise self._error(
                 "does not report hits in its prefix cache, so a reset cannot be checked. Start it "

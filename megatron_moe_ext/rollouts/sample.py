@@ -11,6 +11,7 @@ from megatron_moe_ext.checks import finite_number, number_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.rollouts.payload import as_tokens
 from megatron_moe_ext.rollouts.routes import Routes, for_tokens
+from megatron_moe_ext.rollouts.sampling_mask import SamplingMask, for_generated
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +28,8 @@ class Sample:
         name: What errors and findings call it. By default they give its place in the step.
         last_loss: The position of the last token whose log-prob is used, such as T - 1. It promises
             that nothing reads the model's output from there on, so those tokens need no route.
+        sampling_mask: The tokens that the engine drew each generated token from, or None. It may
+            be given as a list of ids for each, with None for the whole vocabulary.
     """
 
     token_ids: np.ndarray
@@ -36,6 +39,7 @@ class Sample:
     reward: float | None = None
     name: str = ""
     last_loss: int | None = None
+    sampling_mask: SamplingMask | None = None
 
     def __post_init__(self) -> None:
         with naming(self.name or "A sample"):
@@ -49,6 +53,8 @@ class Sample:
                 f"the prompt has {prompt_length} of {len(tokens)} tokens. Pass the whole sequence."
             )
         generated = len(tokens) - prompt_length
+        if (mask := self.sampling_mask) is not None:
+            mask = for_generated(mask, tokens[prompt_length:])
         # The class is frozen, so plain assignment would raise.
         vars(self).update(
             token_ids=tokens,
@@ -60,6 +66,7 @@ class Sample:
             last_loss=None
             if self.last_loss is None
             else whole_number("last_loss", self.last_loss, 0),
+            sampling_mask=mask,
         )
 
     def __repr__(self) -> str:

@@ -20,6 +20,7 @@ from megatron_moe_ext.rollouts.payload import check_size
 from megatron_moe_ext.rollouts.rollout import Read, Rollout
 from megatron_moe_ext.rollouts.routes import Routes, absent_layers, declared, make_routes
 from megatron_moe_ext.rollouts.sample import Sample
+from megatron_moe_ext.rollouts.sampling_mask import SamplingMask
 
 _FORMAT, _VERSION = "megatron-moe-ext rollouts", "2"
 _SIGNED = {"U8": np.int16, "U16": np.int32, "U32": np.int64}
@@ -29,7 +30,7 @@ def save_rollouts(path: PathLike, rollouts: Iterable[Sample]) -> None:
     """Write rollouts of one model to a safetensors file, which appears whole or not at all."""
     experts: dict[int, np.ndarray] = {}  # [T, L, K] by the place of their first token
     tokens, logprobs, masks, excused, index, rewards = [], [np.empty(0)], [], [], [], []
-    total, axes = 0, None
+    total, axes, kept = 0, None, []
     for rollout in rollouts:
         routes, length, mask = rollout.routes, len(rollout.token_ids), b""
         if routes is not None:
@@ -47,7 +48,11 @@ def save_rollouts(path: PathLike, rollouts: Iterable[Sample]) -> None:
         excused.append(np.zeros(length, bool) if routes is None else declared(routes))
         if rollout.logprobs is not None:
             logprobs.append(rollout.logprobs)
-        index.append((length, rollout.prompt_length, rollout.logprobs is not None, len(mask)))
+        sets = rollout.sampling_mask
+        parts = [np.diff(sets.offsets), sets.token_ids] if sets else [np.empty(0, int)]
+        kept.append(np.concatenate(parts, dtype=np.int32))
+        scored = rollout.logprobs is not None
+        index.append((length, rollout.prompt_length, scored, len(mask), len(kept[-1])))
         rewards.append(np.nan if rollout.reward is None else rollout.reward)
     if axes is None:
         raise MoeExtError(f"{path}: there are no rollouts to save. Pass at least one with routes.")
@@ -65,6 +70,7 @@ def save_rollouts(path: PathLike, rollouts: Iterable[Sample]) -> None:
         "index": np.array(index, np.int64),
         "rewards": np.array(rewards, np.float64),
         "declared": np.concatenate(excused),
+        "sampling_masks": np.concatenate(kept),
     }
     with atomic_path(path, SafetensorError) as scratch:
         mode = scratch.stat().st_mode  # safetensors would leave it readable by its owner only
@@ -110,16 +116,20 @@ def read_store(
                 columns = _chosen(layers, file.get_slice("experts").get_shape()[0], "layers")
             rewards = file.get_tensor("rewards")
             for number in numbers:
-                tokens, logprobs, masks = map(slice, *offsets[number : number + 2].tolist())
-                _, prompt, scored, mask_bytes = index[number].tolist()
+                tokens, logprobs, masks, kept = map(slice, *offsets[number : number + 2].tolist())
+                length, prompt, scored, mask_bytes, has_sets = index[number].tolist()
                 routes = _routes(file, tokens, masks, columns, prompt) if mask_bytes else None
+                name = f"{path} sample {number}"
+                with naming(name):
+                    sets = _sampling_mask(file, kept, length - prompt) if has_sets else None
                 yield (Rollout if routes is not None and prompt else Sample)(
                     _part(file, "token_ids", tokens),
                     prompt,
                     _part(file, "logprobs", logprobs) if scored else None,
                     routes,  # type: ignore[arg-type]
                     None if np.isnan(rewards[number]) else rewards[number],
-                    f"{path} sample {number}",
+                    name,
+                    sampling_mask=sets,
                 )
     except MoeExtError:
         raise
@@ -139,7 +149,7 @@ def _chosen(numbers: Iterable[int] | None, count: int, what: str) -> list[int]:
 
 
 def _index(file: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The index `[N, 4]`, and the offsets `[N + 1, 3]` into the tokens, log-probs and masks."""
+    """The index `[N, 5]`, and offsets `[N + 1, 4]` into the tokens, log-probs, gaps and sets."""
     metadata = file.metadata() or {}
     if metadata.get("format") != _FORMAT:
         raise MoeExtError("it holds no rollouts. Pass a file from save_rollouts.")
@@ -149,12 +159,15 @@ def _index(file: Any) -> tuple[np.ndarray, np.ndarray]:
             "Upgrade megatron-moe-ext."
         )
     index = file.get_tensor("index")
-    tokens, prompts, scored, mask_bytes = index.T
+    if version == "1":  # It has no sampling masks.
+        index = np.pad(index, [(0, 0), (0, 1)])
+    tokens, prompts, scored, mask_bytes, kept = index.T
     layers, total, topk = file.get_slice("experts").get_shape()
     check_size(int(tokens.max()), layers, topk)
-    sizes = np.stack([tokens, (tokens - prompts) * scored, mask_bytes], axis=1)
-    offsets = np.concatenate([[[0, 0, 0]], sizes.cumsum(axis=0)])
+    sizes = np.stack([tokens, (tokens - prompts) * scored, mask_bytes, kept], axis=1)
+    offsets = np.concatenate([[[0, 0, 0, 0]], sizes.cumsum(axis=0)])
     ends = [file.get_slice(name).get_shape()[0] for name in ("token_ids", "logprobs", "gaps")]
+    ends.append(0 if version == "1" else file.get_slice("sampling_masks").get_shape()[0])
     if index.min() < 0 or offsets[-1].tolist() != ends or total != ends[0]:
         raise MoeExtError("its index does not match its tensors. Write the file again.")
     return index, offsets
@@ -163,6 +176,11 @@ def _index(file: Any) -> tuple[np.ndarray, np.ndarray]:
 def _part(file: Any, name: str, part: slice) -> np.ndarray:
     """safetensors refuses an empty slice at a tensor's end."""
     return file.get_slice(name)[part] if part.stop > part.start else np.empty(0, np.uint8)
+
+
+def _sampling_mask(file: Any, part: slice, generated: int) -> SamplingMask:
+    sizes, ids = np.split(_part(file, "sampling_masks", part), [generated])
+    return SamplingMask(ids, np.append(0, sizes.cumsum()))
 
 
 def _routes(file: Any, tokens: slice, masks: slice, columns: list[int], prompt: int) -> Routes:

@@ -65,7 +65,8 @@ def micro_batch(
         tokens = rng.integers(VOCABULARY * tp, size=size - rng.integers(3))
         ids = np.stack([_draw(rng, row, len(tokens) - 1, topk) for row in load], axis=1)
         given = np.roll(ids[:, sparse], int(late), axis=0)
-        samples.append(ext.Sample(tokens, routes=ext.Routes(given, num_tokens=len(tokens))))
+        routes = ext.Routes(given, num_tokens=len(tokens))
+        samples.append(ext.Sample(tokens, routes=routes, last_loss=len(tokens) - 1))
         # Each position's token, label, position, loss mask and routes, to be cut as one.
         slot = np.zeros((size, 4 + ids[0].size), dtype=np.int64)
         slot[: len(tokens), 0], slot[:, 2], slot[:, 4:] = tokens, np.arange(size), -1
@@ -82,7 +83,7 @@ def micro_batch(
     if job.packed:
         bounds = torch.tensor([0, first, job.tokens], dtype=torch.int32, device=table.device)
         inputs["packed_seq_params"] = PackedSeqParams("thd", *[bounds] * 4, sizes[1], sizes[1])
-    routes = table[..., 4:].transpose(0, 1)
+    mine = table[..., 4:].transpose(0, 1)
     if config.sequence_parallel:
-        routes = routes.chunk(tp)[mpu.get_tensor_model_parallel_rank()]
-    return MicroBatch(samples, inputs, mask, routes.reshape(-1, len(load), topk).transpose(0, 1))
+        mine = mine.chunk(tp)[mpu.get_tensor_model_parallel_rank()]
+    return MicroBatch(samples, inputs, mask, mine.reshape(-1, len(load), topk).transpose(0, 1))

@@ -29,7 +29,8 @@ class StandIn(server.Engine):
         if path == "/server_info":
             return 200, {"served_model_name": self.root, "max_req_input_len": 506}
         if path == "/generate":
-            samples = self.generate(body["input_ids"], body["sampling_params"], fault)
+            sampling = body["sampling_params"] | {"masked": body.get("return_sampling_mask")}
+            samples = self.generate(body["input_ids"], sampling, fault)
             return 200, samples if len(samples) > 1 else samples[0]
         if path == "/update_weights_from_disk":
             if fault != "no-reload":
@@ -56,6 +57,9 @@ class StandIn(server.Engine):
                 "output_token_logprobs": [[*x, None] for x in zip(logprobs, tokens, strict=True)],
                 "routed_experts": base64.b64encode(routes.tobytes()).decode(),
             }
+            if sampling["masked"]:
+                meta["output_token_sampling_mask"] = choice["sampling_mask"]
+                meta["output_token_sampling_logprobs"] = logprobs
             if fault == "no-routes":
                 del meta["routed_experts"]
             samples.append(
@@ -124,3 +128,13 @@ def test_the_loop_follows_the_weights_and_names_each_fault(url):
     for call in SESSION:
         if call["path"] != "/update_weights_from_disk":  # whose reply is not read
             assert_part_of(ask(url, call["path"], call["body"]), call["reply"])
+
+
+def test_the_loop_with_top_p(url):
+    def gap():
+        policy = Policy(MODEL, lr=1e-4)
+        engine = SGLang(url, policy, top_p=0.8, top_k=20)
+        assert engine.generate([{"prompt_token_ids": [1]}], max_tokens=1)[0].sampling_mask
+        return one_step(policy, engine)
+
+    assert ranks.run(1, gap)[0] < 1e-4

@@ -20,7 +20,7 @@ import transformers
 
 NAME, BLOCK = "qwen3moe_dense0", 32
 FAULTS = ["no-reload", "no-reset", "no-routes", "no-details", "no-dev-mode", "busy", "slow"]
-FAULTS += ["other-model", "spoilt-reload", "processed", "remote", "moved"]
+FAULTS += ["other-model", "spoilt-reload", "processed", "remote", "moved", "no-mask", "tokenizer"]
 
 
 class Engine:
@@ -57,12 +57,15 @@ class Engine:
         past.batch_repeat_interleave(n)
         tokens = torch.tensor([prompt[len(routes) * BLOCK :]] * n)
         routes, drawn, logprobs = [part.expand(n, -1, -1, -1) for part in routes], [], []
+        kept = []
         generator = torch.Generator().manual_seed(body["seed"])
         for _ in range(body["max_tokens"]):
             raw, ids = self.forward(tokens, past)
             logits = raw / temperature
-            if body.get("top_k") == 1:
-                logits[logits < logits.amax(1, keepdim=True)] = -torch.inf
+            if body.get("top_k", -1) > 0:
+                logits = transformers.TopKLogitsWarper(body["top_k"])(None, logits)
+                logits = transformers.TopPLogitsWarper(body["top_p"])(None, logits)
+            kept.append(logits.isfinite())
             tokens = logits.softmax(1).multinomial(1, generator=generator)
             shown = logits if fault == "processed" else raw
             logprobs.append(shown.log_softmax(1).gather(1, tokens))
@@ -72,6 +75,9 @@ class Engine:
         choices = [
             _choice(i, prompt, *row, fault) for i, row in enumerate(zip(*columns, strict=True))
         ]
+        for choice, rows in zip(choices, torch.stack(kept, 1), strict=True):
+            if body.get("masked"):
+                choice["sampling_mask"] = [row.nonzero()[:, 0].tolist() for row in rows]
         details = None if fault == "no-details" else {"cached_tokens": cached}
         usage = {"prompt_tokens": len(prompt), "prompt_tokens_details": details}
         return {"object": "text_completion", "model": NAME, "choices": choices, "usage": usage}
@@ -87,6 +93,16 @@ class Engine:
             return 200, {"object": "list", "data": [card]}
         if path == "/v1/completions":
             return 200, self.complete(body, fault)
+        if path == "/tokenize" and fault == "tokenizer":
+            return 200, {"tokens": list(body["prompt"].encode())}
+        if path == "/inference/v1/generate":
+            request = {"prompt": body["token_ids"], "masked": fault != "no-mask"}
+            reply = self.complete(request | body["sampling_params"], "processed")
+            for choice in reply["choices"]:
+                del choice["prompt_token_ids"], choice["text"]
+                if body["output_mode"] == "text":
+                    choice["text"] = bytes(choice["token_ids"]).decode("latin-1")
+            return 200, reply
         if path == "/reset_prefix_cache" and fault != "no-dev-mode":
             if fault not in ("no-reset", "busy"):
                 self.cache.clear()

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -342,3 +345,39 @@ def test_the_engines_routes_never_change_the_chosen_mode(mode, replayed, tmp_pat
         assert logged["moe/replayed_fraction"] == logged.get("moe/agreement", 0) == replayed
 
     ranks.run(1, rank, timeout=120)
+
+
+def apply_the_manuals_diff():
+    from verl.workers.engine.megatron import transformer_impl
+
+    engine, page = transformer_impl.MegatronEngineWithLMHead, ROOT / "docs/trainers/verl.md"
+    sources = {}
+    for name, hunk in re.findall(r"^@@ (\w+)\n((?:[ +-].*\n)+)", page.read_text(), re.M):
+        old, new = (re.sub(rf"^[{sign}].*\n|^.", "", hunk, flags=re.M) for sign in "+-")
+        source = sources.get(name) or textwrap.dedent(inspect.getsource(getattr(engine, name)))
+        assert source.count(old) == 1
+        sources[name] = source.replace(old, new)
+    for name, source in sources.items():
+        exec(source, vars(transformer_impl), defined := {})
+        setattr(engine, name, defined[name])
+
+
+def test_the_manuals_lines_give_verl_the_sampling_mask(tmp_path):
+    setup = Setup(tp=2, cp=2, ep=2)
+
+    def rank():
+        apply_the_manuals_diff()
+        actor, data = start(setup, tmp_path, "R3"), trainer.batch(training.samples(setup))
+        responses = [part.tolist() for part in data["responses"].unbind()]
+        found = []
+        for kept in (lambda token: None, lambda token: [token] if token % 2 else None):
+            sets = [list(map(kept, tokens)) for tokens in responses]
+            tensordict_utils.assign_non_tensor_stack(data, "sampling_mask", sets)
+            found.append((trainer.score(actor.compute_log_prob, data), data["old_log_probs"]))
+        assert found[0][0] == pytest.approx(oracle_loss, rel=1e-5)
+        certain = data["responses"].values() % 2 == 1  # they are alone in their sets
+        wanted = found[0][1].values().masked_fill(certain, 0)
+        torch.testing.assert_close(found[1][1].values(), wanted)
+
+    oracle_loss = oracle.reference(setup).loss
+    ranks.run(setup.world, rank, timeout=120)

@@ -55,6 +55,7 @@ def test_version_1_declares_no_other_gap(path):
     ids[0, :4], ids[1, 1], ids[2, 0, 0] = -1, -1, -1
     save_rollouts(path, [rollout_of(one, prompt_length=2) for one in ids])
     tensors = {name: value for name, value in load_file(path).items() if name != "declared"}
+    tensors["index"] = tensors["index"][:, :4].copy()
     save_file(tensors, path, {"format": "megatron-moe-ext rollouts", "version": "1"})
     assert excused(load_rollouts(path)) == [[0, 1], [], []]
 
@@ -63,10 +64,14 @@ def test_version_2_stays_readable_and_is_what_we_write(path):
     rollouts = load_rollouts(VERSION_2)
     assert contents(rollouts) == IN_VERSION_2
     assert excused(rollouts) == [[1], None, [0], None]
+    mask, *others = (rollout.sampling_mask for rollout in rollouts)
+    assert (mask.token_ids.tolist(), mask.offsets.tolist()) == ([70_000, 9, 0], [0, 3])
+    assert others == [None] * 3
     save_rollouts(path, rollouts)
     old, new = load_file(VERSION_2), load_file(path)
     assert old.keys() == new.keys() and old["experts"].dtype == new["experts"].dtype == np.uint8
-    assert all(np.array_equal(old[name], new[name]) for name in ("experts", "declared"))
+    for name in ("experts", "declared", "sampling_masks"):
+        assert np.array_equal(old[name], new[name])
 
 
 @pytest.mark.parametrize("kind", ["bf16", "multi_turn"])
@@ -153,7 +158,8 @@ def test_what_cannot_be_saved(path):
     ("metadata", "tensors", "message"),
     [
         ({"version": "3"}, {}, "format version 3.*Upgrade"),
-        ({"version": "2"}, {"declared": np.zeros(6, bool)}, "damaged"),
+        ({"version": "2"}, load_file(VERSION_2) | {"declared": np.zeros(6, bool)}, "damaged"),
+        ({"version": "2"}, load_file(VERSION_2) | {"sampling_masks": np.full(4, 3)}, "lacks the"),
         ({"format": "pt"}, {}, "holds no rollouts"),
         ({}, {"index": np.array([[10**12, 1, 0, 9], [4, 3, 0, 9]])}, "exceed the limits"),
         ({}, {"token_ids": np.zeros(6, np.int32)}, "index does not match"),

@@ -52,6 +52,8 @@ def _completion(reply: object, part: object) -> Completion:
     found.start = first(get(part, *START_FIELDS), get(reply, *START_FIELDS))
     found.reward = first(get(part, "reward"), get(reply, "reward"))
     found.finish_reason = first(found.finish_reason, get(part, "finish_reason"))
+    mask = get(part, "sampling_mask.token_ids", "sampling_mask")  # vLLM's own object, or lists
+    found.sampling_mask = first(found.sampling_mask, mask)
     found.logprobs = _without_echo(found)
     return found
 

@@ -35,6 +35,7 @@ class Completion:
     flat: bool = True  # the routes may be SGLang's, which come without a shape
     dtype: Any = None  # of flat routes
     finish_reason: Any = None
+    sampling_mask: Any = None
 
     @property
     def aborted(self) -> bool:

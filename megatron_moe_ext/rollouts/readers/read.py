@@ -174,7 +174,8 @@ class Reader:
                     raise MoeExtError("token_ids repeats the prompt. Keep the generated ids only.")
                 routes = Routes.from_vllm(ids, num_tokens=len(tokens), start=start)
             logprobs = untag(item.logprobs)
-        return Rollout(tokens, len(prompt), logprobs, routes, item.reward, name)
+        mask = item.sampling_mask
+        return Rollout(tokens, len(prompt), logprobs, routes, item.reward, name, sampling_mask=mask)
 
     def _prompt_of(self, item: Completion, number: int) -> np.ndarray:
         given = self._prompt

@@ -14,13 +14,15 @@ from megatron_moe_ext.rollouts.readers.fields import (
 )
 
 _ROUTES = f"Start SGLang with {FLAG} and send return_routed_experts: true."
+_MASK, _MASK_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"
+PER_TOKEN = ("output_token_logprobs", _MASK, _MASK_LOGPROBS)  # the lists in meta_info
 
 
 def read(reply: object, part: object) -> Completion | None:
     if part is reply:
-        return _native(reply) if has(reply, "meta_info") else None
+        return _with_mask(_native(reply), reply) if has(reply, "meta_info") else None
     ours = has(reply, "sglext") or has(part, "meta_info") or has(part, "matched_stop")
-    return _choice(reply, part) if ours else None
+    return _with_mask(_choice(reply, part), part) if ours else None
 
 
 def _choice(reply: object, choice: object) -> Completion:
@@ -69,6 +71,23 @@ def _native(reply: object) -> Completion:
         dtype=get(meta, "routed_experts_dtype"),
         finish_reason=get(meta, "finish_reason"),
     )
+
+
+def _with_mask(found: Completion, part: object) -> Completion:
+    """The usual log-probs ignore top-p and top-k, so those over the kept sets take their place."""
+    meta = get(part, "meta_info")
+    if get(meta, f"{_MASK}_flat", f"{_MASK}_flat_b64") is not None:
+        raise MoeExtError("its sampling mask is flat. Send return_flat_raw_sampling_mask: false.")
+    if get(meta, _MASK) is None:
+        return found
+    found.sampling_mask, found.logprobs = listed(meta, _MASK), listed(meta, _MASK_LOGPROBS) or None
+    if found.logprobs and found.tokens and isinstance(found.logprobs[0], list):  # mode "support"
+        rows = zip(found.tokens, found.sampling_mask, found.logprobs, strict=True)
+        try:
+            found.logprobs = [values[ids.index(token)] for token, ids, values in rows]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise MoeExtError(f"{_MASK} lacks a sampled token. Pass the reply unchanged.") from None
+    return found
 
 
 def _tokens(meta: object, tokens: Any) -> tuple[Any, list[Any] | None]:

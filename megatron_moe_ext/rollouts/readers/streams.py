@@ -6,6 +6,7 @@ from typing import Any
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.rollouts.readers.fields import START_FIELDS, choice_logprobs, get, has, listed
 from megatron_moe_ext.rollouts.readers.records import END_OF_STREAM
+from megatron_moe_ext.rollouts.readers.sglang import PER_TOKEN
 
 # What a later chunk replaces, at whichever level it stands. Tokens and log-probs add up instead.
 _FIELDS = (
@@ -108,8 +109,9 @@ class _Stream:
 
     def _add_choice(self, choice: dict[str, Any], part: object) -> None:
         _update(choice, part)
-        if get(part, "token_ids") is not None:
-            choice.setdefault("token_ids", []).extend(listed(part, "token_ids"))
+        for key in ("token_ids", "sampling_mask"):
+            if get(part, key) is not None:
+                choice.setdefault(key, []).extend(listed(part, key))
         if logprobs := choice_logprobs(part):
             choice.setdefault("logprobs", []).extend(logprobs)
 
@@ -117,8 +119,8 @@ class _Stream:
         meta = get(chunk, "meta_info")
         _update(reply, chunk)
         _update(reply["meta_info"], meta)
-        fields = (reply, chunk, "output_ids"), (reply["meta_info"], meta, "output_token_logprobs")
-        for target, source, key in fields:
+        fields = [(reply["meta_info"], meta, key) for key in PER_TOKEN]
+        for target, source, key in [(reply, chunk, "output_ids"), *fields]:
             # A chunk repeats all that came before, unless the server streams increments.
             if len(values := listed(source, key)) == get(meta, "completion_tokens"):
                 target[key] = values
