@@ -1,4 +1,4 @@
-"""The `moe-ext` command. It exits 0 on success, 1 when a check finds a fault, 2 on bad input."""
+"""The `moe-ext` command."""
 
 import importlib
 import warnings
@@ -33,7 +33,10 @@ class _Commands(click.Group):
                 ctx.exit(2)
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, context_settings={"show_default": True})
 @click.version_option(package_name="megatron-moe-ext")
 def main() -> None:
-    """Routing replay, expert statistics and load balancing for Megatron-Core."""
+    """Routing replay, expert statistics and load balancing for Megatron-Core.
+
+    Commands exit with 0 on success, 1 when a check finds a fault, and 2 on bad input.
+    """

@@ -18,8 +18,10 @@ from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_watcher
 
 _LARGE_FILE = 2**20  # bytes
+FEW = 5  # How much of a long list is shown without --all.
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, uncut.")
+all_option = click.option("--all", "show_all", is_flag=True, help=f"List all, not the top {FEW}.")
 
 
 def _plain(text: object) -> str:
@@ -47,6 +49,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(_plain(cell)) for cell in row))
     Console().print(table)
+
+
+def print_top(header: Sequence[str], rows: Sequence[Sequence[object]], show_all: bool) -> None:
+    """A table whose first rows matter most."""
+    print_table(header, rows if show_all else rows[:FEW])
+    if rows[FEW:] and not show_all:
+        say(f"--all lists the other {len(rows) - FEW:,}.")
 
 
 @contextmanager

@@ -11,16 +11,9 @@ import click
 import numpy as np
 
 from megatron_moe_ext.checks import MAX_LAYERS, MAX_RANKS, MAX_SLOTS
-from megatron_moe_ext.cli.output import (
-    json_option,
-    note,
-    print_json,
-    print_table,
-    protect_input,
-    say,
-)
+from megatron_moe_ext.cli.options import PATH, count_option
+from megatron_moe_ext.cli.output import json_option, note, print_json, protect_input, say
 from megatron_moe_ext.cli.stats import (
-    PATH,
     model_layers_option,
     partial_source,
     range_option,
@@ -36,52 +29,48 @@ from megatron_moe_ext.placement.planner import plan_placement
 from megatron_moe_ext.stats.health import lacking_text
 from megatron_moe_ext.stats.statistics import Statistics, sound_counts
 
-_COUNT = click.IntRange(min=1)
-
 
 @click.command("plan")
 @click.argument("source", metavar="LOAD", type=PATH)
-@click.option(
-    "--ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="The engine's EP size."
-)
-@click.option(
+@count_option("--ranks", "The engine's EP size.", most=MAX_RANKS, required=True)
+@count_option(
     "--slots",
-    type=click.IntRange(1, MAX_SLOTS),
-    help="Slots on all ranks together. Default: the fewest.",
+    "Expert slots on all ranks together. By default, those of --previous or the fewest that fit.",
+    most=MAX_SLOTS,
 )
-@click.option("--nodes", type=_COUNT, help="The engine's nodes. Default: 8 ranks on each.")
-@click.option("--groups", type=_COUNT, default=1, help="Expert groups; each stays on one node.")
+@count_option("--nodes", "The engine's nodes. By default, the fewest with at most 8 ranks each.")
+@count_option("--groups", "Groups of consecutive experts, each kept on one of --nodes.", default=1)
 @click.option(
     "--dispatch",
     type=click.Choice(get_args(Rule)),
-    help="How the engine picks a replica. Default: as the engine of --format does.",
+    help="How the engine picks a replica: the nearest, one for each rank, or evenly. By default, "
+    "as the engine of --format does. Give even for SGLang without an all-to-all back end.",
 )
-@click.option("--tp-size", type=_COUNT, default=1, help="vllm-ascend's tensor parallel size.")
-@click.option("--previous", type=PATH, help="A placement in any format. Few of its slots move.")
+@count_option("--tp-size", "vllm-ascend's tensor parallel size.", default=1)
+@click.option("--previous", type=PATH, help="Start from this placement, and move few slots.")
 @steps_option
 @click.option(
     "--layers",
     metavar="START-STOP",
-    help="The MoE layers, if some have no load in LOAD; STOP is not included.",
+    help="The MoE layers are START to STOP - 1. Give it if one has no load in an SGLang file, "
+    "because it then looks dense.",
 )
 @model_layers_option
-@click.option(
+@count_option(
     "--mtp-layers",
-    type=click.IntRange(0, MAX_LAYERS),
+    "MTP layers that the engine runs. They keep their rows of --previous, or get even ones.",
+    least=0,
+    most=MAX_LAYERS,
     default=0,
-    help="MTP layers that the engine runs. They keep their rows of --previous, or get even ones.",
 )
-@click.option("--output", "-o", type=PATH, help="Write the placement here.")
+@click.option("--output", "-o", type=PATH, help="Write the plan, and print the engine's flags.")
 @click.option(
     "--format",
     type=click.Choice(list(FORMATS)),
     default="sglang",
-    show_default=True,
-    help="The engine that reads --output.",
+    help="The engine to plan for. --output is .yaml for trtllm and else .json, or .pt for sglang.",
 )
-@click.option(
-    "--allow-partial", is_flag=True, help="Plan even if some ranks' counts seem to be missing."
-)
+@click.option("--allow-partial", is_flag=True, help="Plan from counts that seem to lack ranks.")
 @json_option
 def command(
     source: Path,
@@ -103,7 +92,9 @@ def command(
 ) -> None:
     """Plan where an inference engine keeps its experts.
 
-    LOAD is a run log, a statistics folder or an SGLang recording.
+    LOAD is a run log, a statistics folder or an SGLang recording. Steps whose routes did not
+    belong to them are left out. The imbalance is the busiest rank's load over the mean, and 1 is
+    even. The plan is compared with --previous, in any format, or else with the experts in order.
     """
     protect_input(source, output)
     engine = writer_for(output, format)
@@ -170,25 +161,20 @@ def command(
         )
         return
     say(
+        f"The plan takes the imbalance from {before.mean():.3f} to {after.mean():.3f}, and in the "
+        f"worst layer from {before.max():.3f} to {after.max():.3f}.\n"
+        f"Slots moved: {moved:,} of {table.size:,} ({moved / table.size:.1%}), against "
+        f"{previous or 'the experts in order'}.\n\n"
         f"{len(moe_layers)} layers from {moe_layers[0]} to {moe_layers[-1]}, {experts} experts, "
-        f"{slots} slots on {ranks} ranks.\nThe plan and its figures are for {choice.describe()}.\n"
+        f"{slots} slots on {ranks} ranks.\nThe plan and its figures are for {choice.describe()}."
     )
-    print_table(
-        ["Busiest rank over mean", "Mean of layers", "Worst layer"],
-        [
-            [name, f"{values.mean():.4f}", f"{values.max():.4f}"]
-            for name, values in [
-                ("Before: " + ("previous" if old else "experts in order"), before),
-                ("After", after),
-            ]
-        ],
-    )
-    say(f"\nSlots moved: {moved:,} of {table.size:,} ({moved / table.size:.1%}).")
     if count := len(new.mtp_rows):
         kept = len(old.mtp_rows) if old else 0
         say(f"MTP layers: {kept} kept as they were, {count - kept} added for even load.")
     if flags:
         say(f"\nStart the engine with:\n  {shlex.join(flags)}\n{needs}")
+    else:
+        say("\nNothing was written. Give -o FILE to save the plan.")
 
 
 @contextmanager

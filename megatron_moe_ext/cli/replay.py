@@ -5,42 +5,14 @@ from typing import Any
 import click
 
 from megatron_moe_ext.cli.launching import Result, print_mismatch, run_jobs
-from megatron_moe_ext.cli.output import json_option, print_json, print_table, say
+from megatron_moe_ext.cli.options import count_option
+from megatron_moe_ext.cli.output import all_option, json_option, print_json, print_top, say
 from megatron_moe_ext.diagnosis.verdict import MAX_K3
 
-_WORST_SHOWN = 5
-_SIZES = {
-    "tp": "Tensor parallel size. Above 1 it turns on sequence parallelism.",
-    "pp": "Pipeline stages.",
-    "vpp": "Model chunks per pipeline stage.",
-    "cp": "Context parallel size.",
-    "ep": "Expert parallel size.",
-    "etp": "Expert tensor parallel size.",
-    "ranks": "All ranks; the surplus is data parallel. [default: the fewest that fit]",
-}
+_PARALLEL = "tp", "pp", "vpp", "cp", "ep", "etp", "ranks", "packed"
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Read `--rollouts A B` as `--rollouts A --rollouts B`, so that shell patterns work."""
-        spread: list[str] = []
-        flag = None
-        for arg in args:
-            if arg.startswith("-"):
-                flag = arg.partition("=")[0]
-            elif flag == "--rollouts" and spread[-1] != flag:
-                spread.append(flag)
-            spread.append(arg)
-        return super().parse_args(ctx, spread)
-
-
-def _size_options(command: Any) -> Any:
-    for name, text in reversed(_SIZES.items()):
-        command = click.option(f"--{name}", type=click.IntRange(1), metavar="N", help=text)(command)
-    return command
-
-
-@click.command("replay", cls=_Command)
+@click.command("replay")
 @click.option("--model", required=True, metavar="DIR", help="A Hugging Face checkpoint folder.")
 @click.option(
     "--rollouts",
@@ -49,36 +21,53 @@ def _size_options(command: Any) -> Any:
     metavar="FILE...",
     help="Files, folders or glob patterns of rollouts with logprobs. Sampling masks are used.",
 )
-@_size_options
+@click.argument("more_rollouts", nargs=-1, metavar="")  # so that shell patterns work
+@count_option("--tp", "Tensor parallel size. Above 1 it turns on sequence parallelism.")
+@count_option("--pp", "Pipeline stages.")
+@count_option("--vpp", "Model chunks per pipeline stage.")
+@count_option("--cp", "Context parallel size.")
+@count_option("--ep", "Expert parallel size.")
+@count_option("--etp", "Expert tensor parallel size.")
+@count_option("--ranks", "All ranks; the surplus is data parallel. By default, the fewest.")
 @click.option("--packed", is_flag=True, help="Pack each micro-batch instead of padding it.")
-@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", show_default=True)
+@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Precision.")
 @click.option(
     "--temperature",
-    type=click.FloatRange(0.01, 100),
     default=1.0,
-    show_default=True,
-    metavar="T",
-    help="The temperature at which the engine took its log-probs. 1 for raw ones.",
+    help="Give it if the engine took its log-probs after dividing the logits by it. SGLang does, "
+    "and vLLM by default does not.",
 )
 @click.option(
     "--max-k3",
-    type=click.FloatRange(0, min_open=True),
     default=MAX_K3,
-    show_default=True,
-    metavar="K3",
-    help="The most mismatch with replay that is put down to rounding.",
+    help="The most k3 with replay that is put down to rounding, where no token counts for more "
+    "than 1. Raise it for a quantized engine, or for rollouts of older weights.",
 )
-@click.option("--micro-batch-size", type=click.IntRange(1), metavar="N", default=2)
-@click.option("--spare-experts", type=click.IntRange(0), metavar="N", default=0, help="Per rank.")
+@count_option("--micro-batch-size", "Rollouts in each forward.", default=2)
+@count_option("--spare-experts", "Balance the load with N spare slots a rank.", 0, default=0)
 @click.option("--dump", metavar="DIR", help="Dump each MoE layer's tensors, for `moe-ext compare`.")
 @click.option("--timeout", type=float, default=600, help="Seconds that a rank waits for another.")
+@all_option
 @json_option
-def command(as_json: bool, spare_experts: int, dump: str | None, **settings: Any) -> None:
-    """Compare Megatron with the engine, without and with replay."""
+def command(
+    show_all: bool, as_json: bool, spare_experts: int, dump: str | None, **settings: Any
+) -> None:
+    """Compare Megatron with the engine, without and with replay.
+
+    This scores the rollouts with the router's own top-k and with their routes. It exits with 1,
+    and names the likely cause, if the routes do not belong to these tokens, layers and weights, or
+    if the log-probs differ by more than rounding. A fault in a few short rollouts may be missed.
+
+    k3 estimates the KL divergence between the two sets of log-probs. Agreement is the share of
+    routes that equal the router's own top-k, and fallback the share that are missing.
+
+    It starts its own ranks, or acts as one under torchrun. Parallel sizes default to 1.
+    """
     from megatron_moe_ext.launcher.settings import Job
     from megatron_moe_ext.settings import load_settings
 
-    parallel = {name: size for name in [*_SIZES, "packed"] if (size := settings.pop(name))}
+    settings["rollouts"] += settings.pop("more_rollouts")
+    parallel = {name: size for name in _PARALLEL if (size := settings.pop(name))}
     # The diagnosis below says more than the alarms of a training step would.
     plugin: Result = {"min_agreement": 0, "max_fallback_fraction": 1}
     plugin |= {"spare_experts_per_rank": spare_experts, "balance_for": "tokens", "dump_path": dump}
@@ -88,41 +77,44 @@ def command(as_json: bool, spare_experts: int, dump: str | None, **settings: Any
     if as_json:
         print_json(result)
     else:
+        _print_findings(findings, [row["name"] for row in result["diagnosis"]["rollouts"]])
         print_mismatch(result)
         if spare_experts:
             before, after = result["rank_imbalance_unbalanced"], result["rank_imbalance"]
             say(f"Busiest rank over mean {before:.3f}, with balancing {after:.3f}")
-        _print_agreement(result["diagnosis"])
-        _print_findings(findings, [row["name"] for row in result["diagnosis"]["rollouts"]])
+        _print_agreement(result["diagnosis"], show_all)
     raise SystemExit(1 if findings else 0)
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def _print_agreement(diagnosis: Result) -> None:
-    say()
-    layers = diagnosis["layers"]
-    print_table(["Layer", "Agreement"], ([r["layer"], _percent(r["agreement"])] for r in layers))
-    worst: list[Result] = sorted(diagnosis["rollouts"], key=lambda row: row["agreement"] or 0)
-    keys = ["agreement", "prompt_agreement", "generation_agreement"]
-    say()
-    print_table(
-        ["Rollouts, lowest first", "Agreement", "Prompt", "Generation"],
-        (
-            [row["name"].rpartition("/")[2], *(_percent(row[key]) for key in keys)]
-            for row in [*worst[:_WORST_SHOWN], diagnosis | {"name": "all"}]
-        ),
-    )
 
 
 def _print_findings(findings: list[Result], names: list[str]) -> None:
     for found in findings:
         numbers, cause = found["rollouts"], found["cause"].replace("_", " ")
-        say(f"\nFault in {len(numbers)} of {len(names)} rollouts: {cause}.")
+        say(f"Fault in {len(numbers)} of {len(names)} rollouts: {cause}.")
         if 0 < len(numbers) < len(names):
-            say(f"The first is {names[numbers[0]]}.")
-        say(f"{found['evidence']}\n{found['remedy']}")
+            say(f"  The first is {names[numbers[0]]}.")
+        say(f"  Evidence: {found['evidence']}\n  Remedy: {found['remedy']}\n")
     if not findings:
-        say("\nNo fault found.")
+        say("No fault found.\n")
+
+
+def _print_agreement(diagnosis: Result, show_all: bool) -> None:
+    def cells(rows: list[Result], name: str, *keys: str) -> list[list[str]]:
+        return [
+            [str(row[name]).rpartition("/")[2], *(_percent(row[key]) for key in keys)]
+            for row in sorted(rows, key=lambda row: row["agreement"] or 0)
+        ]
+
+    prompt, generated = keys = "prompt_agreement", "generation_agreement"
+    say(
+        f"Agreement is {_percent(diagnosis[prompt])} in the prompts and "
+        f"{_percent(diagnosis[generated])} in the generated tokens.\n"
+    )
+    layers = cells(diagnosis["layers"], "layer", "agreement")
+    print_top(["Layers, worst first", "Agreement"], layers, show_all)
+    say()
+    header = "Rollouts, worst first", "Agreement", "In prompt", "In generated"
+    print_top(header, cells(diagnosis["rollouts"], "name", "agreement", *keys), show_all)
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

@@ -13,14 +13,20 @@ _STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--config", metavar="FILE", help="The plugin's settings, as YAML.")
+@click.option("--config", metavar="FILE", help="The plugin's settings. [default: $MOE_EXT_CONFIG]")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(config: str | None, words: tuple[str, ...]) -> None:
     """Run an unmodified launcher with the plugin.
 
     Every Python process that COMMAND starts gets the plugin when it imports Megatron, and the
     integration of verl, ms-swift, slime, miles, NeMo-RL or Megatron-LM when it imports that
-    trainer. The exit code is COMMAND's.
+    trainer. For example:
+
+    \b
+        moe-ext run --config plugin.yaml -- torchrun pretrain_gpt.py ...
+
+    This checks the YAML or JSON config, sets MOE_EXT_CONFIG, extends PYTHONPATH, and becomes
+    COMMAND, with its signals and exit code. A script that replaces PYTHONPATH loses the plugin.
     """
     environment = dict(os.environ)
     source = config or environment.get("MOE_EXT_CONFIG")

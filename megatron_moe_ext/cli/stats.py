@@ -10,41 +10,35 @@ import click
 from pydantic import ValidationError
 
 from megatron_moe_ext.checks import MAX_LAYERS
+from megatron_moe_ext.cli.options import PATH, count_option
 from megatron_moe_ext.cli.output import (
+    all_option,
     json_option,
     note,
     print_json,
     print_table,
+    print_top,
     progress_bar,
     protect_input,
     say,
 )
 from megatron_moe_ext.config import Config
 from megatron_moe_ext.errors import MoeExtError, naming
-from megatron_moe_ext.files import local_path, write_file
+from megatron_moe_ext.files import write_file
 from megatron_moe_ext.loads import partial_load
 from megatron_moe_ext.replica_plan.estimate import ATTENTION, Estimate, Job, estimate
 from megatron_moe_ext.stats.files import parse_step_range
-from megatron_moe_ext.stats.health import balancing_text, finding_texts, replay_health
+from megatron_moe_ext.stats.health import Health, balancing_text, finding_texts, replay_health
 from megatron_moe_ext.stats.reader import read_statistics
 from megatron_moe_ext.stats.report import render_report, table
 from megatron_moe_ext.stats.statistics import Statistics, sound_counts, step_findings
 from megatron_moe_ext.stats.summary import HEADER, Summary
 
-
-class _LocalPath(click.Path):
-    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
-        return local_path(value)
-
-
-PATH = _LocalPath()
-steps_option = click.option(
-    "--steps", metavar="START-STOP", help="Use only these steps; STOP is not included."
-)
-model_layers_option = click.option(
+steps_option = click.option("--steps", metavar="START-STOP", help="Use steps START to STOP - 1.")
+model_layers_option = count_option(
     "--model-layers",
-    type=click.IntRange(1, MAX_LAYERS),
-    help="The model's layer count, dense ones included, where the input does not record it.",
+    "The model's layer count, dense ones included. Only TensorRT-LLM's folders lack it.",
+    most=MAX_LAYERS,
 )
 
 
@@ -72,9 +66,8 @@ def _flag(name: object) -> str:
 
 
 def _job_option(name: str, kind: type, text: str, default: object = None) -> Callable:
-    return click.option(
-        _flag(name), type=kind, help=f"{text} Default: {default or getattr(Job, name)}."
-    )
+    text += f" [default: {default or getattr(Job, name)}]"
+    return click.option(_flag(name), type=kind, metavar="N", help=text)
 
 
 def _job(options: dict[str, Any], recorded: dict[str, int]) -> Job | None:
@@ -92,11 +85,11 @@ def _job(options: dict[str, Any], recorded: dict[str, int]) -> Job | None:
 
 
 _ESTIMATE_HEADER = (
-    "Spare slots",
-    "Expert time saved",
-    "Seconds saved a step",
-    "MB sent a step",
-    "MB kept a rank",
+    "Spare slots\na rank",
+    "Expert time\nsaved",
+    "Seconds saved\na step",
+    "MB sent a step\nby an EP group",
+    "MB of replicas\nkept a rank",
 )
 
 
@@ -117,24 +110,35 @@ def _assumed(job: Job) -> str:
         f"Links of {job.near_link_mb_s:,.0f} MB/s in a node and {job.far_link_mb_s:,.0f} between "
         f"nodes, and experts at {job.expert_gflops:,.0f} GFLOP/s.\n"
         f"Attention takes {ATTENTION:.0%} of the time of evenly loaded experts, and hides "
-        "transfers.\nThe figures cover all layers; the MB sent cover all ranks of an EP group.\n"
-        "Layers that replica_memory_mb has no room for send their replicas in every micro-batch."
+        "transfers.\nThe figures cover all layers.\n"
+        "Layers that --replica-memory-mb has no room for send their replicas in every micro-batch."
     )
 
 
 @click.command("stats")
 @click.argument("path", type=PATH)
-@click.option(
-    "--ranks", type=click.IntRange(min=1), help="EP size to judge by. Default: the recorded one."
+@count_option(
+    "--ranks",
+    "The EP size for the imbalance. By default, the recorded one. An SGLang file has none, so "
+    "single experts are compared.",
 )
 @steps_option
-@click.option("--report", type=PATH, help="Write one HTML page.")
-@click.option("--logical-count", type=PATH, help="Write SGLang's .json or .pt counts.")
+@click.option("--report", type=PATH, help="Write one self-contained HTML page, with charts.")
+@click.option(
+    "--logical-count",
+    type=PATH,
+    help="Write the counts as .json or .pt, for SGLang's --init-expert-location. Steps whose "
+    "routes did not belong to them are left out.",
+)
 @model_layers_option
+@all_option
+@json_option
 @click.option(
     "--expert-mb",
     type=float,
-    help="One expert's bf16 weights in MB. Estimates what 1, 2 and 4 spare slots would save.",
+    metavar="MB",
+    help="Estimate what 1, 2 and 4 spare slots would save, if one expert's bf16 weights take this "
+    "much. The options below describe the job for that estimate.",
 )
 @_job_option("near_link_mb_s", float, "A rank's link within its node, in MB/s.")
 @_job_option("far_link_mb_s", float, "A rank's link to other nodes, in MB/s.")
@@ -145,7 +149,6 @@ def _assumed(job: Job) -> str:
 @_job_option("micro_batches", int, "Micro-batches in a step. Replicas are kept over them.")
 @_job_option("pp_size", int, "Pipeline stages, which share the layers.", "as recorded, or 1")
 @_job_option("replica_memory_mb", int, "A rank's budget for replicas.", "as recorded, or 2000")
-@json_option
 def command(
     path: Path,
     ranks: int | None,
@@ -153,12 +156,19 @@ def command(
     report: Path | None,
     logical_count: Path | None,
     model_layers: int | None,
+    show_all: bool,
     as_json: bool,
     **job_options: Any,
 ) -> None:
     """Show a run's replay health and expert load.
 
-    PATH is a run log, a statistics folder or an SGLang recording.
+    PATH is a run log or one of its files, a statistics folder of this plugin or TensorRT-LLM, or
+    SGLang's logical_count as .pt or .json. Only a run log gets a verdict on replay, with the latest
+    finding of each cause. The exit code is 0 for every verdict, so scripts should read
+    replay.verdict of --json: "no alarm" is the healthy one.
+
+    The imbalance is the busiest rank's load over the mean, in a whole step, before balancing, and
+    with the experts in order. 1 is even. TensorRT-LLM's imbalance-ratio is this minus 1.
     """
     statistics = read_source(path, steps, model_layers)
     job = _job(job_options, statistics.job)
@@ -206,20 +216,25 @@ def command(
             }
         )
         return
-    if statistics.metrics is not None:
-        for headline, *lines in [health.text], *finding_texts(statistics):
-            say(textwrap.fill(headline, 100))
-            for line in lines:
-                say(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    "))
-            say()
-    print_table(HEADER, (layer.cells() for layer in summary.layers))
-    say(f"\n{summary.scope}.")
-    say(f"Imbalance {summary.mean_imbalance:.3f}: {summary.measure}.")
-    if summary.num_ranks is None:
-        say("Give --ranks for the imbalance of ranks.")
-    if statistics.metrics is not None:
-        say("\n" + textwrap.fill(f"Balancing. {balancing_text(statistics)}", 100))
+    _print(statistics, health, summary, show_all)
     if job:
         say("\nWhat spare slots would save (modelled, not measured):")
         print_table(_ESTIMATE_HEADER, map(_cells, estimates))
         say(f"\n{_assumed(job)}")
+
+
+def _print(statistics: Statistics, health: Health, summary: Summary, show_all: bool) -> None:
+    load = [f"Imbalance {summary.mean_imbalance:.3f}: {summary.measure}.", f"{summary.scope}."]
+    if summary.num_ranks is None:
+        load.append("Give --ranks for the imbalance of ranks.")
+    sections = [load]
+    if statistics.metrics is not None:
+        load.append(balancing_text(statistics))
+        sections = [health.text.splitlines(), *finding_texts(statistics), load]
+    for headline, *lines in sections:
+        say(textwrap.fill(headline, 100))
+        for line in lines:
+            say(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    "))
+        say()
+    layers = sorted(summary.layers, key=lambda layer: -layer.imbalance)
+    print_top(["Layers,\nworst first", *HEADER[1:]], [row.cells() for row in layers], show_all)

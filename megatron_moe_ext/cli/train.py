@@ -13,8 +13,6 @@ class _Command(click.Command):
 
         with formatter.section("Keys of CONFIG (a.b is the key b in the section a)"):
             formatter.write_dl(list(describe_keys(TrainJob)), col_max=32)
-        formatter.write_paragraph()
-        formatter.write_text("docs/launcher.md and docs/configuration.md explain each key.")
 
 
 @click.command("train", cls=_Command)
@@ -23,7 +21,7 @@ class _Command(click.Command):
 def command(config: str, as_json: bool) -> None:
     """Run GRPO on a live vLLM or SGLang, or on saved rollouts.
 
-    CONFIG is a YAML file with the keys below.
+    CONFIG is a YAML file with the keys below, which the manual explains.
     """
     from megatron_moe_ext.launcher.settings import read_train_job
 

@@ -39,12 +39,13 @@ class Health:
     """The `replay` object of `moe-ext stats --json`. Figures are means over replayed steps."""
 
     verdict: Verdict
-    text: str
+    text: str  # The verdict, and then a line for each figure.
     replayed_steps: int = 0
     alarm_steps: tuple[int, ...] = ()
     agreement: float | None = None
     missing: float | None = None
     proved: float | None = None
+    k3: float | None = None  # over the steps that logged it, with or without replay
     agreement_by_layer: tuple[float, ...] = ()
     missing_by_layer: tuple[float, ...] = ()
 
@@ -56,6 +57,7 @@ def replay_health(statistics: Statistics) -> Health:
     steps, layers = np.array(statistics.steps), statistics.row_layers
     replayed = metric(statistics, "moe/replayed_fraction") > 0
     alarm_steps = tuple(dict.fromkeys(step for step, _ in step_findings(statistics)))
+    k3, k3_lines = _k3(statistics)
     # The gravest comes first, and is the verdict.
     doubts: list[tuple[Verdict, str]] = []
     if alarm_steps:
@@ -66,7 +68,7 @@ def replay_health(statistics: Statistics) -> Health:
     if not replayed.any():
         text = "No replay: no step replayed a route, so the routers chose all experts themselves."
         text = " ".join([*(doubt for _, doubt in doubts), text])
-        return Health("no replay", text, alarm_steps=alarm_steps)
+        return Health("no replay", "\n".join([text, *k3_lines]), alarm_steps=alarm_steps, k3=k3)
     if not replayed.all():
         doubts.append(("gaps", f"Nothing was replayed in {_some(steps[~replayed], steps)}."))
     if (unjudged := steps[np.isnan(metric(statistics, ALARM))]).size:
@@ -79,27 +81,39 @@ def replay_health(statistics: Statistics) -> Health:
     missing = float(mean(metric(statistics, "moe/fallback_fraction")[replayed]))
     by_layer = while_replaying(statistics, statistics.layer_agreement)
     row, layer = np.unravel_index(np.nan_to_num(by_layer, nan=2).argmin(), by_layer.shape)
-    facts = (
-        f"In the replayed steps, {missing:.1%} of routes were missing and agreement was "
-        f"{agreement:.1%} on average. It was lowest in layer {layers[layer]} at step {steps[row]}, "
-        f"with {by_layer[row, layer]:.1%}."
-    )
+    facts = [
+        f"Agreement: {agreement:.1%} on average, and lowest in layer {layers[layer]} at step "
+        f"{steps[row]}, with {by_layer[row, layer]:.1%}.",
+        *k3_lines,
+        f"Missing routes: {missing:.1%} in the replayed steps.",
+    ]
     proved = float(mean(metric(statistics, "moe/proved_fraction")[replayed]))
     if not np.isnan(proved):
-        facts += (
-            f" The ids of {proved:.1%} of replayed tokens were compared with the model's input."
-        )
+        facts.append(f"Token ids: {proved:.1%} of replayed ones were compared with the input.")
     return Health(
         doubts[0][0],
-        " ".join([*(doubt for _, doubt in doubts), facts]),
+        "\n".join([" ".join(doubt for _, doubt in doubts), *facts]),
         len(np.unique(steps[replayed])),
         alarm_steps,
         agreement,
         missing,
         proved,
+        k3,
         tuple(mean(by_layer, 0).tolist()),
         tuple(mean(statistics.layer_missing[replayed], 0).tolist()),
     )
+
+
+def _k3(statistics: Statistics) -> tuple[float | None, list[str]]:
+    """Its mean and a line about it, if the log has it."""
+    values = metric(statistics, "moe/k3")
+    if np.isnan(k3 := float(mean(values))):
+        return None, []
+    worst = np.nanargmax(values)
+    return k3, [
+        f"k3 of the log-probs against the engine's: {k3:.1e} on average, and highest at step "
+        f"{statistics.steps[worst]}, with {values[worst]:.1e}."
+    ]
 
 
 def _some(found: np.ndarray | Sequence[int], steps: np.ndarray | Sequence[int]) -> str:
@@ -159,10 +173,8 @@ def balancing_text(statistics: Statistics) -> str:
             why = "was off, or found none worth its transfer"
         else:
             why = "was off"
-        return (
-            f"No replicas were made: balancing {why}. The imbalance per micro-batch was "
-            f"{before:.3f} on average."
-        )
+        counted = f" The imbalance per micro-batch was {before:.3f} on average." * (before > 0)
+        return f"No replicas were made: balancing {why}.{counted}"
     return (
         f"Replicas took the imbalance per micro-batch from {before:.3f} to {after:.3f} on average, "
         f"and {sent / 1e6:,.1f} MB were sent per update. The planner's model puts the saving at "

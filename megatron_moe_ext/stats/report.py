@@ -50,7 +50,7 @@ def render_report(statistics: Statistics, summary: Summary, title: str, modelled
             f"<h3>{escape(headline)}</h3>{''.join(f'<p>{escape(line)}</p>' for line in lines)}"
             for headline, *lines in finding_texts(statistics)
         ),
-        replay=_replay(statistics, health) if health.replayed_steps else "",
+        replay=_replay(statistics, health, highest) if health.replayed_steps else "",
         measure=summary.measure,
         load=summary.text,
         load_map=_load_map(summary),
@@ -70,9 +70,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return f'<div class="figure"><table><thead>{row("th", header)}</thead>{body}</table></div>'
 
 
-def _replay(statistics: Statistics, health: Health) -> str:
+def _replay(statistics: Statistics, health: Health, highest: Bins) -> str:
     assert statistics.layer_agreement is not None and statistics.layer_missing is not None
-    steps = statistics.steps
     agreement = [
         Line(name, style, while_replaying(statistics, metric(statistics, f"moe/agreement{key}")))
         for name, style, key in [
@@ -92,19 +91,19 @@ def _replay(statistics: Statistics, health: Health) -> str:
     parts = [
         "<h3>Agreement</h3><p>The share of replayed routes that equal the router's own top-k. "
         "Rounding and off-policy steps keep it below 100%.</p>",
-        line_chart("Agreement", Bins(steps, _POINTS, np.fmin), agreement, 1, "%"),
+        line_chart("Agreement", Bins(statistics.steps, _POINTS, np.fmin), agreement, 1, "%"),
         _share_map(statistics, while_replaying(statistics, statistics.layer_agreement), np.fmin),
     ]
     if np.isfinite(k3 := metric(statistics, "moe/k3")).any():
         parts += [
             "<h3>Log-probs</h3><p>The k3 between the trainer and the engine, in thousandths.</p>",
-            line_chart("k3 x 1,000", Bins(steps, _POINTS, np.fmax), [Line("k3", "mean", 1000 * k3)], 0),
+            line_chart("k3 x 1,000", highest, [Line("k3", "mean", 1000 * k3)], 0),
         ]
     parts.append("<h3>Missing routes</h3>")
     if any(np.any(line.values > 0) for line in missing):
         parts += [
             "<p>The share of routes for which the router's own top-k stood in.</p>",
-            line_chart("Missing", Bins(steps, _POINTS, np.fmax), missing, 0, "%"),
+            line_chart("Missing", highest, missing, 0, "%"),
             _share_map(statistics, statistics.layer_missing, np.fmax),
         ]
     else:

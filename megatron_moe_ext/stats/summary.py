@@ -34,7 +34,15 @@ class LayerSummary:
         ]
 
 
-HEADER = ("Layer", "Assignments", "Imbalance", "Worst step", "Hottest", "Over mean", "Idle")
+HEADER = (
+    "Layer",
+    "Tokens\nx top-k",
+    "Mean\nimbalance",
+    "Highest\nin a step",
+    "Busiest\nexpert",
+    "Its load\nover mean",
+    "Idle\nexperts",
+)
 
 
 class Summary:

@@ -250,6 +250,15 @@ def test_a_folder_or_a_pattern_gives_a_report_for_each_file(tmp_path):
         assert result.exit_code == 2 and "*.gz: cannot be read" in absent["error"]
 
 
+def test_the_count_of_verdicts_leads_and_faulty_files_hide_sound_ones(tmp_path, changed):
+    files = CLEAN, tmp_path / "absent", (faulty := changed(setting(2, -1))), CLEAN
+    printed = run(*files).stdout
+    assert printed.startswith(f"4 files: 1 unreadable, 1 FAULTY, 2 ok\n\n{faulty}: FAULTY\n  fault")
+    assert ": ok" not in printed and printed.endswith("--all lists the other 2.\n")
+    assert run(*files, "--all").stdout.count(f"{CLEAN}: ok") == 2
+    assert run(*[faulty] * 7).stdout.count(": FAULTY") == 5
+
+
 def test_text_from_a_file_stays_text(tmp_path):
     error = write_lines(tmp_path / "error.json", [{"error": {"message": "\x1b[2J[red]{0}\r"}}])
     assert r"\x1b[2J[red]{0}\r" in run(error).stderr

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import click
 import pytest
 
 from megatron_moe_ext.cli import main
@@ -34,6 +35,12 @@ def test_no_summary_is_cut_off():
     summaries = dict(line.split(maxsplit=1) for line in listed)
     commands = {name: main.get_command(None, name) for name in main.list_commands(None)}
     assert summaries == {name: item.help.splitlines()[0] for name, item in commands.items()}
+
+
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_every_option_is_explained(name):
+    options = [p for p in main.get_command(None, name).params if isinstance(p, click.Option)]
+    assert options and not [option.name for option in options if not option.help]
 
 
 def test_the_help_of_train_lists_every_key():

@@ -47,6 +47,21 @@ def test_stats(tmp_path):
     assert result_of("stats", "c.json")["imbalance"] == pytest.approx((84 / 66 + 132 / 114) / 2)
 
 
+def test_stats_and_plan_lead_with_the_imbalance_and_stats_lists_the_worst_layers(tmp_path):
+    source = recording(tmp_path / "load.json", [[100 + n, 100 - n] for n in range(58)])
+
+    def layers(*flags):
+        printed = run("stats", source, "--ranks", 2, *flags).stdout
+        assert printed.startswith("Imbalance 1.285: busiest rank")
+        assert ("--all lists the other 53." in printed) == (not flags)
+        return list(map(int, re.findall(r"^(\d+) ", printed, re.MULTILINE)))
+
+    assert layers() == [57, 56, 55, 54, 53] and layers("--all") == list(range(58))[::-1]
+    printed = run("plan", source, "--ranks", 2, "--slots", 4).stdout
+    assert printed.startswith("The plan takes the imbalance from 1.285 to 1.000, and in the worst")
+    assert "from 1.570 to 1.000" in printed and "Nothing was written" in printed
+
+
 def test_the_report_is_self_contained_and_escapes_names(tmp_path):
     source = recording(tmp_path / "<i>$x.json", [[[0, 0], [9, 1]], [[0, 0], [5, 5]]])
     assert run("stats", source, "--report", "r.html").exit_code == 0

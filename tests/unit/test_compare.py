@@ -70,6 +70,7 @@ def test_the_first_layer_and_its_tokens_are_found(tmp_path, dump_layout):
     assert first(tmp_path, "max_error") == [pytest.approx(0.01 / 1.01, rel=1e-3)]
     text = run(tmp_path).stdout
     assert "layer 4, moe_output" in text and "(sequence:position): 0:3 1:2\n" in text
+    assert "other 10." in text and run(tmp_path, "--all").stdout.count("\nmoe_") == 15
     assert compared(tmp_path, "--tolerance", "0.02")["first"]["layer"] == 5
 
 

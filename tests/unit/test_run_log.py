@@ -262,7 +262,7 @@ SHIFT = Finding(
 )
 
 
-def log_step(writer, step, kind="sound", findings=(), counts=COUNTS[0]):
+def log_step(writer, step, kind="sound", findings=(), counts=COUNTS[0], k3=None):
     """A step is sound, has an alarm, had the alarms off, or replayed nothing."""
     agreement = np.array({"alarm": [0.97, 0.11], "none": [np.nan] * 2}.get(kind, [0.97, 0.95]))
     metrics = {
@@ -271,7 +271,7 @@ def log_step(writer, step, kind="sound", findings=(), counts=COUNTS[0]):
         "moe/fallback_fraction": kind == "none",
         "moe/proved_fraction": 0.75,
         "moe/rank_imbalance_unbalanced": 1.5,
-    }
+    } | ({} if k3 is None else {"moe/k3": k3})
     findings = [WEIGHTS] if kind == "alarm" else findings
     missing = np.full(2, kind == "none")
     writer.write(step, counts, metrics, agreement, missing, findings, judged=kind != "off")
@@ -305,7 +305,35 @@ def test_the_report_says_whether_replay_is_healthy(tmp_path, kinds, verdict, tex
         "How uneven is the load?",
         "What does balancing save?",
     ]
-    assert "Expert time saved" in page.partition("(modelled, not measured)</h3>")[2]
+    assert "Seconds saved" in page.partition("(modelled, not measured)</h3>")[2]
+
+
+@pytest.mark.parametrize("kind", ["sound", "none"])
+def test_the_verdict_has_k3_over_the_steps_that_logged_it(tmp_path, kind):
+    writer = LogWriter(tmp_path, **SIZES)
+    for step, k3 in enumerate([1e-3, None, 4e-3, 1e-3], 10):
+        log_step(writer, step, kind, k3=k3)
+    verdict = run("stats", tmp_path).stdout.split("\n\n")[0]
+    assert "2.0e-03 on average, and highest at step 12, with 4.0e-03" in " ".join(verdict.split())
+    assert result_of("stats", tmp_path)["replay"]["k3"] == pytest.approx(2e-3)
+    assert "k3" not in run("stats", tmp_path, "--steps", "11-12").stdout
+    assert result_of("stats", tmp_path, "--steps", "11-12")["replay"]["k3"] is None
+
+
+def test_the_report_draws_k3_with_a_gap_where_it_was_not_logged(tmp_path):
+    def page(*flags):
+        assert run("stats", tmp_path, "--report", tmp_path / "r.html", *flags).exit_code == 0
+        return (tmp_path / "r.html").read_text()
+
+    writer = LogWriter(tmp_path, **SIZES)
+    for step, k3 in enumerate([1e-3, None, 4e-3, 2e-3]):
+        log_step(writer, step, k3=k3)
+    chart = page().partition("<h3>Log-probs</h3>")[2].partition("</svg>")[0]
+    ticks = dict(re.findall(r'y="([\d.]+)" class="end">(.*?)<', chart))
+    path = re.search(r'class="line mean" d="(.*?)"', chart)[1]
+    points = [(pen, ticks[y]) for pen, y in re.findall(r"([ML])[\d.]+,([\d.]+)", path)]
+    assert points == [("M", "1"), ("M", "4"), ("L", "2")] and "k3 x 1,000" in chart
+    assert "Log-probs" not in page("--steps", "1-2")
 
 
 def test_format_version_2_stays_readable_and_its_findings_reach_people(tmp_path):
@@ -335,6 +363,7 @@ def test_the_alarms_of_version_1_become_findings():
     causes = [[finding.cause for finding in row] for row in found.findings]
     assert causes == [[], ["physical_ids", "missing"], [], ["unknown"]]
     assert found.metrics["alarm/missing"].tolist() == [0, 1, 0, 0]
+    assert not re.search(r"\bnan\b", run("stats", DATA / "run_log_v1_alarms").stdout)
 
 
 @pytest.mark.parametrize("spoiler", [SHIFT, replace(WEIGHTS, cause="physical_ids")])

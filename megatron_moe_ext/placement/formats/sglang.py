@@ -40,12 +40,12 @@ def launch(placement: SlotTable, path: Path, dispatch: Dispatch) -> tuple[list[s
     ]
     if dispatch.rule == "even":
         return flags, (
-            f"Its --tp-size must be a multiple of {ranks}. This is safe in SGLang 1.0.1. In "
-            "0.5.15.post1 it gives wrong rollouts for Qwen3-MoE, with no error."
+            f"Its --tp-size must be a multiple of {ranks}. This is safe in SGLang 1.0.1.\n"
+            "In 0.5.15.post1 it gives wrong rollouts for Qwen3-MoE, with no error."
         )
     return flags, (
         f"Its --tp-size must be {ranks}, and its --nnodes {dispatch.nodes}. This is safe in SGLang "
-        "1.0.1, whose figures these are. 0.5.15.post1 shares less evenly, and without DeepEP it "
-        "gives wrong rollouts for Qwen3-MoE, with no error. A placement turns off slime's "
+        "1.0.1, whose figures these are.\n0.5.15.post1 shares less evenly, and without DeepEP it "
+        "gives wrong rollouts for Qwen3-MoE, with no error.\nA placement turns off slime's "
         "rank-local update of expert weights."
     )
