@@ -28,10 +28,13 @@ _dumpers_made: Counter[str] = Counter()
 class Dumper:
     """Writes one file per dump to `folder/run_name`. With no arguments it is off.
 
+    The files are those of SGLang's dumper, and `moe-ext compare` finds where two runs diverge.
+
     Args:
         folder: Where runs go. None writes no files.
-        run_name: Defaults to the time of the first rank to start, shared with the others.
-        echo: Also print a line per dump to stderr.
+        run_name: By default, the ranks agree on one through `torch.distributed`, which must be
+            initialised by the first dump. A run that already has dumps is refused.
+        echo: Print a line per dump to stderr, with or without a folder.
     """
 
     def __init__(
@@ -170,3 +173,8 @@ dumper = Dumper(
     run_name=os.environ.get("MOE_EXT_DUMP_RUN"),
     echo=os.environ.get("MOE_EXT_DUMP_ECHO", "").lower() in ("1", "true", "yes", "on"),
 )
+"""A ready-made `Dumper`, whose calls return at once unless the environment turns it on.
+
+`MOE_EXT_DUMP_DIR` is its `folder`, `MOE_EXT_DUMP_RUN` its `run_name`, and `MOE_EXT_DUMP_ECHO=1` its
+`echo`.
+"""

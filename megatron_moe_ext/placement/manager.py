@@ -1,7 +1,4 @@
-"""Keeping an inference engine's placement up to date from the training step's counts.
-
-Shapes: L = MoE layers, E = experts.
-"""
+"""Keeping an inference engine's placement up to date from the training step's counts."""
 
 import threading
 import warnings
@@ -24,8 +21,12 @@ from megatron_moe_ext.placement.planner import plan_placement
 class PlacementManager:
     """Adds up counts, re-plans from them every `interval` steps, and writes the plan to `path`.
 
-    It starts from a plan for even load, which it does not write: the file at `path` may be a
-    better one from an earlier run. Managers that get the same counts hold the same placement.
+    It starts from a plan for even load, which it does not write, and it never reads `path`. So on
+    resume, pass the engine's placement to `adopt` on every rank. Equal counts give equal plans. If
+    a write fails, the old file stays, and `update`, `adopt` and `placement` raise until one works.
+
+    `layers` and `num_model_layers` are as in `Placement`, and `format` as in its `save`. The other
+    arguments are as in `plan_placement`, but `dispatch` defaults to that of the format's engine.
     """
 
     def __init__(
@@ -73,13 +74,16 @@ class PlacementManager:
 
     @property
     def placement(self) -> Placement:
-        """Never newer than the file: a weight update must go through the engine's placement."""
+        """The current placement. Reading it waits until `path` holds it."""
         self._settle()
         self._write()
         return self._placement
 
     def update(self, counts: ArrayLike) -> bool:
-        """Add one step's `counts` `[L, E]`. Returns whether this step brought a new plan."""
+        """Add one step's counts `[MoE layers, experts]`. Returns whether it made a new plan.
+
+        Every `interval`-th call plans from the sum, starting from the current placement.
+        """
         if not self._add(counts):
             return False
         self._settle()
@@ -87,7 +91,7 @@ class PlacementManager:
         return True
 
     def feed(self, counts: ArrayLike) -> None:
-        """`update` for the training step: a thread plans, and whoever needs the plan waits."""
+        """Like `update`, but a thread plans, and a failed write only warns. Training calls it."""
         if not self._add(counts):
             return
         self._settle()
@@ -99,7 +103,7 @@ class PlacementManager:
             self._settle()
 
     def wait(self) -> None:
-        """Return once nothing is being planned or written."""
+        """Return once the thread of `feed` has finished."""
         if self._thread is not None:
             self._thread.join()
 
@@ -116,14 +120,17 @@ class PlacementManager:
         self._write()
 
     def counts(self, *, reset: bool = False) -> np.ndarray:
-        """A copy of the int64 counts `[L, E]` since the last plan or reset."""
+        """A copy of the int64 counts `[MoE layers, experts]` since the last plan or reset."""
         counts = self._counts.copy()
         if reset:
             self._counts[...] = 0
         return counts
 
     def tables(self, layer: int | None = None) -> fastdeploy.Tables:
-        """FastDeploy's tables, whole or for one model layer, as views that follow each new plan."""
+        """FastDeploy's tables, whole or for one model layer, as read-only views of each new plan.
+
+        After this call, plans are made inside the training step, so that the views are never stale.
+        """
         if layer is not None:
             whole_number("layer", layer, 0, most=self._num_model_layers - 1)
         self._tables = self._tables or fastdeploy.tables(self.placement)

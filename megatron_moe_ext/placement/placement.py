@@ -1,7 +1,4 @@
-"""Which expert each slot of an inference engine holds.
-
-Shapes: L = MoE layers, E = experts, S = slots. Slot `s` is on rank `s // (S / ranks)`.
-"""
+"""Which expert each slot of an inference engine holds."""
 
 from collections.abc import Iterable
 
@@ -27,12 +24,19 @@ from megatron_moe_ext.placement.table import FileContents, SlotTable, all_rows, 
 
 
 class Placement(SlotTable):
-    """An immutable table `slot_to_expert` `[L, S]` in which every layer holds every expert.
+    """An immutable table of the logical expert in each physical slot of an inference engine.
 
-    `layers` gives the model's own number, from 0, of each row, and `num_model_layers` counts the
-    dense layers too. Either is None where it is unknown; neither is ever guessed. A table with
-    `num_model_layers` rows and no `layers` has a row for every layer, dense or not.
-    `mtp_rows` `[MTP layers, S]` are for the layers after the model's last, and only files use them.
+    Slot `s` is on rank `s // (slots / num_ranks)`, and every layer must hold every expert. Each
+    argument is also an attribute. Layer numbers are never guessed: what is unknown stays None.
+
+    Args:
+        slot_to_expert: Expert ids `[MoE layers, slots]`. With `num_model_layers` and no `layers`,
+            it has rows for dense layers too.
+        num_ranks: The engine's EP size.
+        num_experts: By default, the highest id is the last expert.
+        layers: The model's own number of each row, from 0.
+        num_model_layers: The model's layer count, dense ones included.
+        mtp_rows: `[MTP layers, slots]`, for the engine's layers after the model's last.
     """
 
     @classmethod
@@ -85,12 +89,18 @@ class Placement(SlotTable):
         num_model_layers: int | None = None,
         num_mtp_layers: int = 0,
     ) -> "Placement":
-        """Read a file of any format that `save` writes. The content decides which it is.
+        """Read a file of any format that `save` writes. Its keys decide which it is.
 
-        Only vllm-ascend's files record `num_ranks`. `layers` names the model's MoE layers: it
-        picks their rows, or numbers the rows of a vllm-ascend file. What both you and the file
-        state must agree. TensorRT-LLM's layers from `num_model_layers` on become `mtp_rows`, and
-        so do the last `num_mtp_layers` rows of a vllm-ascend file.
+        What both you and the file state must agree. A missing or out-of-range expert is an error,
+        and so is an expert twice on a rank in an `ascend` file, where it misroutes tokens.
+
+        Args:
+            path: The file. No object in it is ever unpickled.
+            num_ranks: The engine's EP size, which only `ascend` files record.
+            num_experts: By default, the highest id is the last expert.
+            layers: The MoE layers. It picks their rows, or numbers those of an `ascend` file.
+            num_model_layers: A `trtllm` file's layers from this one on become `mtp_rows`.
+            num_mtp_layers: So many last rows of an `ascend` file become `mtp_rows`.
         """
         found = read_contents(path)
         with naming(path):
@@ -99,7 +109,11 @@ class Placement(SlotTable):
             )
 
     def save(self, path: PathLike, format: str) -> None:
-        """Write atomically, as "trtllm", "sglang", "ascend" or "fastdeploy"."""
+        """Write atomically, as `sglang` (.json, .pt), `trtllm` (.yaml), `ascend` or `fastdeploy`.
+
+        The last two are .json. All but `ascend` need the layer numbers of `with_layers`. `sglang`
+        and `fastdeploy` need `num_model_layers` too, and leave `mtp_rows` out with a warning.
+        """
         path = local_path(path)
         writer_for(path, format).write(self, path)
 
@@ -126,14 +140,14 @@ class Placement(SlotTable):
         num_nodes: int | None = None,
         tp_size: int = 1,
     ) -> np.ndarray:
-        """Busiest rank over mean rank `[L]` under `load` `[L, E]`. It is 1 without any load.
+        """Each layer's busiest rank over its mean rank, under `load` `[MoE layers, experts]`.
 
-        `load` may leave vllm-ascend's shared experts out. The rest is as in `plan_placement`.
+        Give the same keywords as to `plan_placement`. `load` may leave vllm-ascend's shared experts
+        out. A layer without load gives 1.
         """
         load = load_array("load", load)
-        table = split_shared(self, load.shape[-1] if load.ndim else 0)[0][
-            : len(self.slot_to_expert)
-        ]
+        routed, _ = split_shared(self, load.shape[-1] if load.ndim else 0)
+        table = routed[: len(self.slot_to_expert)]
         if load.shape != (shape := (len(table), int(table.max()) + 1)):
             raise MoeExtError(
                 f"load has the shape {list(load.shape)}. This placement needs {list(shape)}."
@@ -142,14 +156,14 @@ class Placement(SlotTable):
         return peak_over_mean(engine.rank_loads(table, load))
 
     def expert_map(self, rank: int) -> np.ndarray:
-        """vllm-ascend's int32 `[L, E]`: each expert's slot within `rank`, or -1."""
+        """vllm-ascend's int32 `[layers, experts]`: each expert's slot within `rank`, or -1."""
         local = distinct_by_rank(self)[: len(self.slot_to_expert), self._rank(rank)]
         result = np.full((len(local), self.num_experts), -1, np.int32)
         np.put_along_axis(result, local, np.arange(local.shape[1]), axis=1)
         return result
 
     def log2phy(self, rank: int, *, tp_size: int = 1) -> np.ndarray:
-        """vllm-ascend's int32 `[L, E]`: the global slot to which `rank` sends each expert."""
+        """vllm-ascend's int32 `[layers, experts]`: the global slot where `rank` sends each one."""
         distinct_by_rank(self)
         experts = np.arange(self.num_experts)
         turn = ascend_turn(self._rank(rank), experts, whole_number("tp_size", tp_size))

@@ -45,12 +45,23 @@ def plan_placement(
 ) -> Placement:
     """Place experts so that the busiest rank has little load, and no rank has an expert twice.
 
-    `load` is `[MoE layers, experts]`: an array, a tensor or lists. `dispatch` is how the engine
-    picks a replica: "sglang" goes by `num_nodes`, which assumes nodes of 8 ranks if it is None, and
-    "ascend" by `tp_size`. With several nodes and groups, each group of consecutive experts stays
-    on one node. With `previous`, few slots change, an expert that stays on a rank keeps its slot,
-    and the result has `previous`'s layer numbers, shared experts and MTP rows. Rows for even load
-    are added to those until there are `num_mtp_layers`.
+    Equal input gives an equal plan. Counts that seem to lack some ranks give a warning. So does a
+    layer without load, which keeps its previous plan or gets one for even load.
+
+    Args:
+        load: Token counts `[MoE layers, experts]`, as an array, a tensor or lists.
+        num_ranks: The engine's EP size.
+        num_slots: Its expert slots on all ranks together.
+        num_nodes: Its nodes. By default, the fewest with at most 8 ranks each.
+        num_groups: Groups of consecutive experts that each stay on one node. It needs `num_nodes`.
+            If they do not divide over the nodes, the plan is global, with a warning.
+        previous: A placement to change little: an expert that stays on a rank keeps its slot. In
+            return, a layer's busiest rank may have 0.9% more load than in a fresh plan. The result
+            keeps its layer numbers, MTP rows and shared experts, which `num_slots` includes.
+        num_mtp_layers: MTP rows for even load are added until there are so many.
+        dispatch: How the engine picks a replica. `sglang` takes the nearest, `ascend` one for each
+            rank, and `even` shares the tokens evenly, as TensorRT-LLM and FastDeploy do.
+        tp_size: vllm-ascend's tensor parallel size, for `ascend` dispatch.
     """
     load = load_array("load", load)
     if load.ndim != 2:

@@ -18,9 +18,17 @@ from megatron_moe_ext.stats.statistics import Statistics, no_step_in
 def read_statistics(
     path: PathLike, *, steps: range | None = None, num_model_layers: int | None = None
 ) -> Statistics:
-    """Read a run log, a statistics folder or an SGLang file, or only the given `steps` of it.
+    """Read a run log, a statistics folder or SGLang's recorded counts, also during the run.
 
-    `num_model_layers` is for TensorRT-LLM's own folders, which do not record it.
+    The launches of a resumed run are joined, and each replaces what earlier ones wrote from its
+    first step on. In an SGLang file, steps are places in the recorder's circular buffer, so they
+    may be out of order. Its all-zero steps are left out, and its all-zero layers count as dense.
+
+    Args:
+        path: A run log's folder or one of its files, a folder of rank files from this plugin or
+            TensorRT-LLM, or a .json or .pt file with SGLang's `logical_count`.
+        steps: Only these steps. Each count that is read takes 8 bytes of memory.
+        num_model_layers: The layer count, dense ones included, which TensorRT-LLM's folders lack.
     """
     path = local_path(path)
     if not os.path.exists(path):

@@ -1,7 +1,4 @@
-"""What a run recorded, whichever kind of file it came from.
-
-Shapes: T = steps, L = MoE layers, E = experts.
-"""
+"""What a run recorded, whichever kind of file it came from."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -20,11 +17,23 @@ _HARMLESS = {"weights", "stale_prefix", "stale_block", "missing"}
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """`counts` `[T, L, E]`, summed over ranks, with the number of each step and layer.
+    """What a run recorded. What its source lacks is None, and what was not counted is NaN.
 
-    What the source does not record is None. Without `layers` there is a row for every model
-    layer, because the source does not show which ones are dense. Only the run log has the fields
-    from `metrics` on. Updates that share a step number have a row each.
+    Attributes:
+        counts: Each expert's tokens `[steps, MoE layers, experts]`, summed over ranks.
+        steps: Each row's step number. Updates that share a number have a row each.
+        layers: The model's number for each MoE layer. If None, `counts` has dense layers too.
+        num_model_layers: The model's layer count, dense ones included.
+        ep_size: The EP size of the last launch.
+        metrics: From a run log, an array `[steps]` for each of the step's metrics. `alarm` is 1
+            with a finding, 0 without, and NaN without if the checks were off. `alarm/<cause>` is 1
+            where that cause was found, and `balancing` where the step planned replicas.
+        layer_agreement: From a run log, the agreement `[steps, MoE layers]`.
+        layer_missing: From a run log, the share of missing routes `[steps, MoE layers]`.
+        findings: From a run log, the `Finding`s of each row.
+        absent_steps: The ranges of steps that a run log lacks.
+        damaged_records: How many of a run log's records failed their checksum.
+        job: Those of `topk`, `pp_size` and `replica_memory_mb` that the source records.
     """
 
     counts: np.ndarray
@@ -32,20 +41,25 @@ class Statistics:
     layers: tuple[int, ...] | None
     num_model_layers: int | None
     ep_size: int | None
-    metrics: dict[str, np.ndarray] | None = None  # each [T]
-    layer_agreement: np.ndarray | None = None  # [T, L], NaN where nothing was counted
+    metrics: dict[str, np.ndarray] | None = None
+    layer_agreement: np.ndarray | None = None
     layer_missing: np.ndarray | None = None
-    findings: tuple[tuple[Finding, ...], ...] | None = None  # [T]
+    findings: tuple[tuple[Finding, ...], ...] | None = None
     absent_steps: tuple[range, ...] = ()
     damaged_records: int = 0
-    job: dict[str, int] = field(default_factory=dict)  # topk, pp_size, replica_memory_mb
+    job: dict[str, int] = field(default_factory=dict)
 
     @property
     def row_layers(self) -> tuple[int, ...]:
+        """The number of each layer in `counts`, even if `layers` is None."""
         return self.layers or tuple(range(self.counts.shape[1]))
 
     def save_logical_count(self, path: PathLike) -> None:
-        """Write the sum over sound steps as a .json or .pt file for `--init-expert-location`."""
+        """Write the sum of the counts as .json or .pt, for SGLang's `--init-expert-location`.
+
+        Steps whose routes did not belong to them are left out, with a warning: those that a finding
+        stopped, or with any cause but `weights`, `stale_prefix`, `stale_block` and `missing`.
+        """
         path = local_path(path)
         if path.suffix not in (".json", ".pt"):
             raise MoeExtError(f"{path}: SGLang opens only .json and .pt files. Change the name.")
@@ -65,7 +79,7 @@ def step_findings(statistics: Statistics) -> list[tuple[int, Finding]]:
 
 
 def sound_counts(statistics: Statistics) -> np.ndarray:
-    """The counts `[T', L, E]` to plan from: those of the steps whose routes belong to them."""
+    """The rows of `counts` to plan from: those of the steps whose routes belong to them."""
     spoilt = {
         row: found.cause
         for row, findings in enumerate(statistics.findings or ())

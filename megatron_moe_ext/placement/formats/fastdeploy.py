@@ -1,7 +1,4 @@
-"""FastDeploy's `rearrange-experts.json`. Every model layer has a row, dense or not.
-
-Shapes: M = model layers, E = experts, S = slots.
-"""
+"""FastDeploy's `rearrange-experts.json`. Every model layer has a row, dense or not."""
 
 import json
 import time
@@ -29,11 +26,17 @@ DISPATCH = "even"
 
 
 class Tables(NamedTuple):
-    """FastDeploy's three int32 tables, under its names."""
+    """FastDeploy's three int32 tables, under its names. Dense layers have rows too.
 
-    ep_rank_to_expert_id_list: np.ndarray  # [M, S]: each slot's expert
-    expert_id_to_ep_rank_array: np.ndarray  # [M, E, S - E + 1]: each expert's slots, then -1
-    expert_in_rank_num_list: np.ndarray  # [M, E]: each expert's copies
+    Attributes:
+        ep_rank_to_expert_id_list: Each slot's expert, `[layers, slots]`.
+        expert_id_to_ep_rank_array: Each expert's slots and then -1, `[layers, experts, replicas]`.
+        expert_in_rank_num_list: Each expert's number of replicas, `[layers, experts]`.
+    """
+
+    ep_rank_to_expert_id_list: np.ndarray
+    expert_id_to_ep_rank_array: np.ndarray
+    expert_in_rank_num_list: np.ndarray
 
 
 def tables(placement: SlotTable) -> Tables:
@@ -65,7 +68,7 @@ def read(document: dict[str, object]) -> FileContents:
 
 
 def write(placement: SlotTable, path: Path, counts: np.ndarray | None = None) -> None:
-    """`counts` `[M, E]` is the load that the placement was planned for."""
+    """`counts` `[model layers, experts]` is the load that the placement was planned for."""
     table, slots, copies = tables(placement)
     document = {
         "update_timestamp": time.time(),
