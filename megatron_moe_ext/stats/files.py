@@ -12,14 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import counts_array
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, local_path, require_writable, write_document
 from megatron_moe_ext.loads import model_load
 from megatron_moe_ext.stats.growing_file import GrowingFile
-from megatron_moe_ext.stats.log import BACKLOG_BYTES
+from megatron_moe_ext.stats.log import hold_back
 from megatron_moe_ext.stats.rank_reader import (
     FORMAT_VERSION,
     META,
@@ -83,11 +81,8 @@ class StatisticsWriter:
         self._iteration = self._steps_size = 0
         self._total = np.zeros((len(self._layers), num_experts), np.int64)
 
-    def write(self, step: int, counts: ArrayLike) -> None:
+    def write(self, step: int, counts: np.ndarray) -> None:
         """Add `counts` `[ranks, L, E]` of each rank's tokens. What a disk refuses comes later."""
-        counts = counts_array(
-            counts, ranks=self._ep_size, layers=len(self._layers), experts=self._num_experts
-        )
         if self._taken_over():
             raise MoeExtError(
                 f"Another job has started writing to the statistics folder {self._folder}, and "
@@ -97,14 +92,7 @@ class StatisticsWriter:
         try:
             self._flush()
         except (OSError, MoeExtError) as error:
-            if len(self._backlog) * counts.nbytes > BACKLOG_BYTES:
-                self._backlog.popleft()
-            # The same text every time, so that Python shows it once and not at every step.
-            cause = error.strerror if isinstance(error, OSError) else error
-            self._warn(
-                f"cannot be written ({cause}). Training goes on, and the steps are written once "
-                "there is space."
-            )
+            hold_back(self._backlog, counts.nbytes, f"The statistics folder {self._folder}", error)
 
     def close(self) -> None:
         """Remove the hidden copies. The folder is readable with or without this call."""
@@ -127,7 +115,8 @@ class StatisticsWriter:
     def _stage(self, step: int, counts: np.ndarray) -> None:
         """Do all that needs disk space. If it fails, the visible files are as they were."""
         if self._has_meta and not self._files[0].has_room(self._names(), self._num_experts):
-            self._warn("holds all the steps that safetensors allows. They move to a subfolder.")
+            text = f"{self._folder} holds all the steps that safetensors allows."
+            warnings.warn(f"{text} They move to a subfolder.", MoeExtWarning, stacklevel=2)
             self._has_meta = False
         if not self._has_meta:
             self._start(step)
@@ -194,9 +183,6 @@ class StatisticsWriter:
 
     def _names(self) -> list[str]:
         return [f"{self._iteration}_{layer}" for layer in self._layers]
-
-    def _warn(self, text: str) -> None:
-        warnings.warn(f"The statistics folder {self._folder} {text}", MoeExtWarning, stacklevel=3)
 
 
 def _set_earlier_run_aside(folder: Path) -> None:

@@ -55,6 +55,19 @@ def log_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"[!.]*{SUFFIX}*"))
 
 
+def hold_back(backlog: deque, step_bytes: int, target: str, error: Exception) -> None:
+    """After a failed write, bound the steps that wait in memory, and warn."""
+    if len(backlog) * step_bytes > BACKLOG_BYTES:
+        backlog.popleft()
+    # The same text every time, so that Python shows it once and not at every step.
+    warnings.warn(
+        f"{target} cannot be written ({getattr(error, 'strerror', error)}). Training goes on, and "
+        "the steps are written once there is space.",
+        MoeExtWarning,
+        stacklevel=3,
+    )
+
+
 class LogWriter:
     """Appends to a file of its own in `folder`, and never touches those of earlier launches."""
 
@@ -122,15 +135,7 @@ class LogWriter:
         except OSError as error:
             with suppress(OSError):  # An empty file needs no block, so a full disk takes it.
                 (self._folder / f"{step}{UNWRITTEN}").touch()
-            if len(self._backlog) * len(body) > BACKLOG_BYTES:
-                self._backlog.popleft()
-            # The same text every time, so that Python shows it once and not at every step.
-            warnings.warn(
-                f"The run log {self._folder} cannot be written ({error.strerror}). Training goes "
-                "on, and the steps are written once there is space.",
-                MoeExtWarning,
-                stacklevel=2,
-            )
+            hold_back(self._backlog, len(body), f"The run log {self._folder}", error)
 
     def _append(self, header: dict[str, Any], record: bytes) -> None:
         if header != self._file_header:

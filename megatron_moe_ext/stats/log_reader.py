@@ -68,13 +68,10 @@ class _File:
         """How many records come before this step."""
         return bisect_left(range(self.count), step, key=self.step)
 
-    def within(self, steps: range | None) -> list[int]:
+    def within(self, steps: range) -> list[int]:
         """The records of these steps."""
-        if steps is None or not steps:
-            return list(range(self.count if steps is None else 0))
-        low, high = sorted([steps[0], steps[-1]])
-        span = range(self.before(low), self.before(high + 1))
-        return [index for index in span if abs(steps.step) == 1 or self.step(index) in steps]
+        span = range(self.before(steps.start), self.before(steps.stop))
+        return [index for index in span if steps.step == 1 or self.step(index) in steps]
 
 
 def _header(line: bytes) -> dict[str, Any]:
@@ -109,7 +106,7 @@ def _header(line: bytes) -> dict[str, Any]:
     return dict(header)
 
 
-def read_log(path: Path, steps: range | None) -> Statistics:
+def read_log(path: Path, steps: range) -> Statistics:
     """The `steps` of a log's folder or of one of its files."""
     for part in log_files(path):
         if not FILE_NAME.fullmatch(part.name):
@@ -128,17 +125,15 @@ def read_log(path: Path, steps: range | None) -> Statistics:
         found = _read(path, places)
         marks = [mark.stem for mark in path.glob(f"*{UNWRITTEN}")]
         owed = {int(mark) for mark in marks if mark.isdecimal()}
-        span = range(min([first, *owed]), max([last, *owed]) + 1)
-        return replace(found, absent_steps=_absent(set(found.steps) - owed, span, steps))
+        low, high = min([first, *owed]), max([last, *owed])
+        span = steps[bisect_left(steps, low) : bisect_left(steps, high + 1)]
+        return replace(found, absent_steps=_absent(set(found.steps) - owed, span))
     except OSError as error:
         raise MoeExtError(f"{error.filename or path}: cannot be read ({error.strerror}).") from None
 
 
-def _absent(present: set[int], span: range, wanted: range | None) -> tuple[range, ...]:
-    """The runs of steps that are in `span` and `wanted`, and not `present`."""
-    if wanted is not None:
-        rising = wanted if wanted.step > 0 else wanted[::-1]
-        span = rising[bisect_left(rising, span.start) : bisect_left(rising, span.stop)]
+def _absent(present: set[int], span: range) -> tuple[range, ...]:
+    """The runs of steps that are in `span` and not `present`."""
     places = [-1, *sorted(map(span.index, present)), len(span)]
     return tuple(span[a + 1 : b] for a, b in pairwise(places) if b > a + 1)
 

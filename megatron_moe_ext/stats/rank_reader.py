@@ -37,7 +37,7 @@ class _Launch:
         # The writer adds a step to the list first, so the list may be ahead of the files.
         self.steps = _true_steps(folder / STEPS) if self._own else []
 
-    def read(self, wanted: range | None) -> Statistics:
+    def read(self, wanted: range) -> Statistics:
         """It may have no rows."""
         folder, own, files = self._folder, self._own, self._files()
         # Our iterations count up from the first step.
@@ -47,7 +47,7 @@ class _Launch:
 
         def is_wanted(iteration: int) -> bool:
             step = step_of.get(iteration) if own else iteration
-            return step is not None and step < self._limit and (wanted is None or step in wanted)
+            return step is not None and step < self._limit and step in wanted
 
         for path in files:
             with naming(path):
@@ -136,7 +136,7 @@ def launch_folders(folder: Path) -> list[Path]:
     return [path for path in [folder, *earlier_folders(folder).values()] if (path / META).exists()]
 
 
-def read_rank_files(folder: Path, wanted: range | None) -> Statistics:
+def read_rank_files(folder: Path, wanted: range) -> Statistics:
     """As in the run log, a launch abandons what earlier ones wrote from its own first step on."""
     launches: list[_Launch] = []
     limit = math.inf

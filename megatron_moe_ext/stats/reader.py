@@ -1,12 +1,13 @@
 """Reading expert counts: our log and folders, TensorRT-LLM's, and SGLang's `logical_count`."""
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from megatron_moe_ext.checks import load_array, whole_number
+from megatron_moe_ext.checks import brief, load_array, whole_number
 from megatron_moe_ext.errors import MoeExtError, naming
 from megatron_moe_ext.files import PathLike, local_path, read_document
 from megatron_moe_ext.stats.log import SUFFIX, log_files
@@ -30,7 +31,10 @@ def read_statistics(
         steps: Only these steps. Each count that is read takes 8 bytes of memory.
         num_model_layers: The layer count, dense ones included, which TensorRT-LLM's folders lack.
     """
-    path = local_path(path)
+    path, steps = local_path(path), range(sys.maxsize) if steps is None else steps
+    if not isinstance(steps, range):
+        raise MoeExtError(f"steps is {brief(steps)}. Give a range, such as range(100, 200).")
+    steps = steps if steps.step > 0 else steps[::-1]
     if not os.path.exists(path):
         raise MoeExtError(f"{path}: cannot be read, as there is none. Give the path of a run.")
     if path.name == META or path.match("rank*.safetensors"):
@@ -64,7 +68,7 @@ def read_statistics(
     return found
 
 
-def _read_sglang(path: Path, wanted: range | None) -> Statistics:
+def _read_sglang(path: Path, wanted: range) -> Statistics:
     document = read_document(path)
     with naming(path):
         if "logical_count" not in document:
@@ -82,9 +86,9 @@ def _read_sglang(path: Path, wanted: range | None) -> Statistics:
     # The recorder leaves zeros in its buffer's unused steps, and in dense layers.
     steps = np.flatnonzero(counts.any((1, 2))).tolist() or [0]
     layers = np.flatnonzero(counts.any((0, 2))).tolist()
-    if wanted is not None and not any(step in wanted for step in steps):
+    if not any(step in wanted for step in steps):
         raise no_step_in(path, wanted, steps[0], steps[-1])
-    steps = [step for step in steps if wanted is None or step in wanted]
+    steps = [step for step in steps if step in wanted]
     used = counts[steps][:, layers or slice(None)]
     used = used.astype(np.float64 if used.dtype.kind == "f" else np.int64)
     return Statistics(used, tuple(steps), tuple(layers) or None, counts.shape[1], None)

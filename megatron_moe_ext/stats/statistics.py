@@ -98,8 +98,7 @@ def sound_counts(statistics: Statistics) -> np.ndarray:
     return np.delete(statistics.counts, list(spoilt), 0)
 
 
-def no_step_in(path: Path, steps: range | None, first: float, last: float) -> MoeExtError:
-    assert steps is not None
+def no_step_in(path: Path, steps: range, first: int, last: int) -> MoeExtError:
     return MoeExtError(
         f"{path}: no step is in {steps.start}-{steps.stop}. Choose from steps {first} to {last}."
     )

@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import read_yaml
 from megatron_moe_ext.placement.placement import Placement
 from tests.support.data import public_file
@@ -129,11 +129,10 @@ def test_other_planners_repeats_load_but_never_reach_ascend(tmp_path):
             use()
 
 
-def test_ascend_ids_out_of_order_warn(tmp_path):
+def test_ascend_layers_go_by_position_as_in_the_engine(tmp_path):
     document = ascend_map([[0], [1]], [[1], [0]])
     document["layer_list"].reverse()
-    with pytest.warns(MoeExtWarning, match="by position"):
-        assert load(tmp_path, document).slot_to_expert.tolist() == [[1, 0], [0, 1]]
+    assert load(tmp_path, document).slot_to_expert.tolist() == [[1, 0], [0, 1]]
 
 
 @pytest.mark.parametrize(

@@ -237,12 +237,10 @@ def test_a_full_header_continues_in_new_files(tmp_path, monkeypatch):
     assert_holds(tmp_path, [3, 4], range(3))
 
 
-def test_bad_use_of_the_writer(tmp_path):
+def test_an_unwritable_folder_fails_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(MoeExtError, match="Cannot write to the folder"):
         StatisticsWriter(tmp_path / "file" / "run", **SIZES)
-    with pytest.raises(MoeExtError, match="2 ranks, 2 layers, 4 experts"):
-        StatisticsWriter(tmp_path, **SIZES).write(0, COUNTS[0, 0])
 
 
 def test_step_ranges():
@@ -258,6 +256,8 @@ def test_format_version_1_stays_readable():
     assert (found.num_model_layers, found.ep_size) == (4, 2)
     assert found.counts[2].tolist() == [[24, 30, 36, 42], [48, 54, 60, 66]]
     assert read_statistics(DATA / "statistics_v1", steps=range(6, 9)).steps == (7,)
+    with pytest.raises(MoeExtError, match="Give a range"):
+        read_statistics(DATA / "statistics_v1", steps=(6, 9))
 
 
 def edit(path, old, new):

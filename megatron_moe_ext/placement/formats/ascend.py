@@ -1,12 +1,11 @@
 """vllm-ascend's `expert_map_path`. Rows are the MoE and then the MTP layers, by position."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 from megatron_moe_ext.checks import brief, id_array
-from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
+from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.files import write_document
 from megatron_moe_ext.placement.dispatch import Dispatch
 from megatron_moe_ext.placement.table import FileContents, SlotTable, distinct_by_rank
@@ -17,10 +16,8 @@ DISPATCH = "ascend"
 
 
 def read(document: dict[str, Any]) -> FileContents:
-    layers = document[KEY]
     try:
-        devices = [layer["device_list"] for layer in layers]
-        experts = [[device["device_expert"] for device in layer] for layer in devices]
+        experts = [[d["device_expert"] for d in layer["device_list"]] for layer in document[KEY]]
     except (KeyError, TypeError, IndexError):
         raise MoeExtError(
             f"each entry of {KEY} needs a device_list, and each entry of that a device_expert. "
@@ -32,18 +29,8 @@ def read(document: dict[str, Any]) -> FileContents:
             f"moe_layer_count is {brief(document.get('moe_layer_count'))}, but {KEY} has "
             f"{len(table)} layers. Make them equal."
         )
-    if not _in_order(layers, "layer_id") or not all(_in_order(d, "device_id") for d in devices):
-        warnings.warn(
-            "The map's layer_id or device_id values do not count up from 0. vllm-ascend ignores "
-            "them and goes by position, and so does this reader.",
-            MoeExtWarning,
-            stacklevel=3,
-        )
+    # Like the engine, this goes by position and ignores layer_id and device_id.
     return FileContents(table.reshape(len(table), -1), num_ranks=table.shape[1], distinct=True)
-
-
-def _in_order(entries: list[dict[str, Any]], key: str) -> bool:
-    return all(entry.get(key, position) == position for position, entry in enumerate(entries))
 
 
 def write(placement: SlotTable, path: Path) -> None:
