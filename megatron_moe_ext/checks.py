@@ -44,6 +44,12 @@ def finite_number(name: str, value: object) -> float:
     return float(number)
 
 
+def positive_number(name: str, value: object) -> float:
+    if (number := finite_number(name, value)) <= 0:
+        raise MoeExtError(f"{name} is {brief(value)}. Pass a number above 0.")
+    return number
+
+
 def is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 

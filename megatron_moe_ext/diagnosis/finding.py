@@ -62,10 +62,8 @@ class Finding(Mapping[str, Any], Generic[S]):
         return len(vars(self))
 
     def __str__(self) -> str:
-        names, more = (
-            [str(name)[-80:] for name in self.samples[:_NAMED]],
-            len(self.samples) - _NAMED,
-        )
+        names = [str(name)[-80:] for name in self.samples[:_NAMED]]
+        more = len(self.samples) - _NAMED
         seen = f"Seen in {', '.join(names)}{f' and {more} more' * (more > 0)}." * bool(names)
         layer = "" if self.layer is None else f"The first bad layer is {self.layer}."
         parts = f"Cause: {self.cause}.", layer, seen, self.evidence, self.remedy

@@ -142,9 +142,8 @@ class Rules:
             foreign = replace(foreign, part=foreign.part and bool(foreign.samples))
         for n, found in enumerate(findings):
             shown = foreign.widespread or set(found.samples).intersection(foreign.samples)
-            findings[n] = (
-                replace(found, stops=True) if shown and found.cause in causes.MISPLACED else found
-            )
+            if shown and found.cause in causes.MISPLACED:
+                findings[n] = replace(found, stops=True)
 
         explained = {case.number for case in cases}.difference(case.number for case in rest)
         if foreign and not any(found.stops for found in findings):

@@ -1,7 +1,6 @@
 """Whether the trainer's log-probs are further from the engine's than rounding explains, and why.
 
 Shapes: B rollouts, N counted tokens in all of them, n some of those, t temperatures.
-docs/debugging.md has the measurements behind the constants.
 """
 
 import math
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatron_moe_ext.checks import finite_number, number_array
+from megatron_moe_ext.checks import finite_number, number_array, positive_number
 from megatron_moe_ext.diagnosis.causes import LOW
 from megatron_moe_ext.diagnosis.finding import Finding
 from megatron_moe_ext.diagnosis.mismatch import counted_logprobs
@@ -96,9 +95,8 @@ def diagnose_logprobs(
         `max_k3`, and `findings`, empty if all is well. A finding has `cause`, `rollouts` (their
         indices), `evidence` and `remedy`, and one of temperature has the `temperature` that fits.
     """
-    for name, value in {"temperature": temperature, "max_k3": max_k3}.items():
-        if not finite_number(name, value) > 0:
-            raise MoeExtError(f"{name} is {value}. Pass a number above 0.")
+    temperature = positive_number("temperature", temperature)
+    max_k3 = positive_number("max_k3", max_k3)
     known = agreement is not None and not np.isnan(number_array("agreement", agreement)).all()
     agreement = finite_number("agreement", agreement) if known else None
     if agreement is not None and not 0 <= agreement <= 1:
@@ -107,8 +105,7 @@ def diagnose_logprobs(
     own = None
     if own_logprobs is not None:
         own = counted_logprobs(own_logprobs, rollout_logprobs, mask)[0]
-    scores = _Scores(trainer, engine, rollout, own, agreement, float(temperature), rescore)
-    return _judge(scores, float(max_k3))
+    return _judge(_Scores(trainer, engine, rollout, own, agreement, temperature, rescore), max_k3)
 
 
 def in_step(
@@ -120,8 +117,7 @@ def in_step(
     stops only the `first` step, in which the engine has the trainer's weights.
     """
     findings = []
-    scores = _Scores(trainer, engine, rollout, None, None, 1.0, None)
-    for found in _judge(scores, max_k3)["findings"]:
+    for found in _judge(_Scores(trainer, engine, rollout), max_k3)["findings"]:
         cause, evidence = found["cause"], found["evidence"]
         # Among many rollouts, some short one fits any pattern by chance.
         tokens = np.isin(rollout, found["rollouts"]).sum()
@@ -152,10 +148,10 @@ class _Scores:
     trainer: np.ndarray  # [N]
     engine: np.ndarray  # [N]
     rollout: np.ndarray  # [N], ascending
-    own: np.ndarray | None  # [N], without replay
-    agreement: float | None
-    temperature: float
-    rescore: Rescore | None
+    own: np.ndarray | None = None  # [N], without replay
+    agreement: float | None = None
+    temperature: float = 1.0
+    rescore: Rescore | None = None
 
 
 def _judge(scores: _Scores, max_k3: float) -> dict[str, Any]:
@@ -244,10 +240,8 @@ def _explain(scores: _Scores, wrong: np.ndarray, max_k3: float) -> dict[str, Any
 def _shifted(trainer: np.ndarray, engine: np.ndarray, rollout: np.ndarray) -> str | None:
     pairs = np.flatnonzero(rollout[1:] == rollout[:-1])
     for side, (a, b) in {"later": (pairs, pairs + 1), "earlier": (pairs + 1, pairs)}.items():
-        before, after = (
-            capped_k3(trainer[a], engine[a]).sum(),
-            capped_k3(trainer[a], engine[b]).sum(),
-        )
+        before = capped_k3(trainer[a], engine[a]).sum()
+        after = capped_k3(trainer[a], engine[b]).sum()
         if len(pairs) >= _FEWEST and after < before / 10:
             return side
     return None
@@ -292,10 +286,8 @@ def _rescored_temperature(
     trainer: np.ndarray, engine: np.ndarray, table: np.ndarray, max_k3: float
 ) -> tuple[float, str] | None:
     """The temperature that fits and the evidence, from the log-probs `[n, t]`."""
-    before, after = (
-        capped_k3(trainer, engine).mean(),
-        capped_k3(table, engine[:, None]).mean(axis=0),
-    )
+    before = capped_k3(trainer, engine).mean()
+    after = capped_k3(table, engine[:, None]).mean(axis=0)
     best = int(after.argmin())
     if after[best] < min(max_k3, before / 2) and len(engine) > 2:
         fit = _TEMPERATURES[best]

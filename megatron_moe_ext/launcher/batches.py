@@ -46,9 +46,9 @@ class Dataset:
         # The loss is on log-probs, so nothing reads a rollout's last output.
         pairs = zip(rollouts, routes or [item.routes for item in rollouts], strict=True)
         self.rollouts = [replace(r, routes=own, last_loss=len(r.token_ids) - 1) for r, own in pairs]
-        self.generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
-        self.owners = np.arange(len(rollouts)).repeat(self.generated)  # each token's rollout
-        self._starts = np.cumsum([0, *self.generated])
+        generated = [len(item.token_ids) - item.prompt_length for item in rollouts]
+        self.owners = np.arange(len(rollouts)).repeat(generated)  # each token's rollout
+        self._starts = np.cumsum([0, *generated])
         self._multiple = self._layout.tp * (2 * self._layout.cp if self._layout.cp > 1 else 1)
 
     def micro_batches(self) -> list[Tensors]:

@@ -32,7 +32,8 @@ from megatron_moe_ext.rollouts.rollout import Rollout
 from megatron_moe_ext.settings import load_settings
 
 # A server would fill these in from the model's generation_config.json, or from its own flags.
-SAMPLING = dict(n=1, temperature=1.0, top_p=1.0, top_k=-1, min_p=0.0, repetition_penalty=1.0)
+_SAMPLING = dict(temperature=1.0, top_p=1.0, top_k=-1, min_p=0.0, repetition_penalty=1.0)
+PROBE_SAMPLING = dict(_SAMPLING, n=1, max_tokens=4, seed=0)
 NO_ROUTES = "returns no routes. Start it with --enable-return-routed-experts"
 _REQUESTS_AT_ONCE = 256
 _PROBE_TOKENS = 130  # A prefix cache holds whole blocks, of up to 128 tokens.
@@ -112,8 +113,8 @@ class Engine(ABC):
             self.update_weights()
 
         def sample(prompt: str | list[int], seed: int) -> Reply:
-            sampling = dict(self._truncation, n=n, temperature=self._policy.temperature)
-            return self._sample(prompt, max_tokens, seed, masked=bool(self._truncation), **sampling)
+            own = dict(n=n, max_tokens=max_tokens, seed=seed, temperature=self._policy.temperature)
+            return self._sample(prompt, _SAMPLING | self._truncation | own, bool(self._truncation))
 
         def sample_all() -> list[Rollout]:
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -127,8 +128,7 @@ class Engine(ABC):
                     rollouts.append(dataclasses.replace(item, reward=value, name=name))
             return rollouts
 
-        rollouts: list[Rollout] = self._ask(sample_all)
-        return rollouts
+        return self._ask(sample_all)
 
     def update_weights(self) -> None:
         """Hand over the policy's weights, reset the prefix cache, and prove that both took.
@@ -189,9 +189,9 @@ class Engine(ABC):
         return scores.logprobs[: len(self._probe) - 1], agreement
 
     def _answer_to(self, probe: list[int]) -> Reply:
-        if self._truncation:  # With no top-p, or a set of one token would hide a weight update.
-            return self._sample(probe, 4, masked=True, top_k=self._truncation["top_k"])
-        return self._sample(probe, 4)
+        """With no top-p, or a set of one token would hide a weight update."""
+        sampling = PROBE_SAMPLING | self._truncation | {"top_p": 1.0}
+        return self._sample(probe, sampling, bool(self._truncation))
 
     def _new_folder(self) -> Path:
         parent = self._settings.weights_path or tempfile.gettempdir()
@@ -252,15 +252,8 @@ class Engine(ABC):
         """Raise unless the server is fit for the loop. Returns its longest sequence."""
 
     @abstractmethod
-    def _sample(
-        self,
-        prompt: str | list[int],
-        max_tokens: int,
-        seed: int = 0,
-        masked: bool = False,
-        **sampling: Any,
-    ) -> Reply:
-        """`sampling` has the keys that both servers share, in place of those of `SAMPLING`."""
+    def _sample(self, prompt: str | list[int], sampling: dict[str, Any], masked: bool) -> Reply:
+        """`sampling` has vLLM's keys. `masked` asks for the sampling masks."""
 
     @abstractmethod
     def _load(self, folder: Path) -> None:

@@ -23,8 +23,7 @@ def forward(chunk: Any, batch: Tensors, temperatures: Sequence[float]) -> torch.
     """`[n, t]` in the order of `batch.places`, or the hidden state before the last stage."""
     model = get_attr_wrapped_model(chunk, "post_process", return_model_obj=True)
     if not model.post_process:
-        hidden: torch.Tensor = chunk(**batch.inputs)
-        return hidden
+        return chunk(**batch.inputs)
     head = model.output_layer
     weight = head.weight
     if model.share_embeddings_and_output_weights:

@@ -23,7 +23,7 @@ def forward_backward(
 ) -> list[Any]:
     """What the loss function reported for each micro-batch. Empty before the last stage."""
     size, length = batches[0].target.shape
-    results: list[Any] = get_forward_backward_func()(
+    return get_forward_backward_func()(
         forward_step_func=forward_step,
         data_iterator=[iter(batches) for _ in model],
         model=model,
@@ -32,7 +32,6 @@ def forward_backward(
         micro_batch_size=size,
         forward_only=forward_only,
     )
-    return results
 
 
 def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
@@ -55,7 +54,7 @@ def score(
     A list of temperatures gives a column for each. `progress` is told of each micro-batch.
     """
     temperatures = temperature if isinstance(temperature, Sequence) else [temperature]
-    found = torch.zeros(sum(data.generated), len(temperatures), device=torch.cuda.current_device())
+    found = torch.zeros(len(data.owners), len(temperatures), device=torch.cuda.current_device())
     calls = itertools.count()
 
     def forward_step(rest: Iterator[Tensors], chunk: Any) -> Any:

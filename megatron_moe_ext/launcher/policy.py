@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.checks import number_array
+from megatron_moe_ext.checks import number_array, positive_number
 from megatron_moe_ext.diagnosis.verdict import MAX_K3
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, local_path
@@ -26,9 +26,6 @@ from megatron_moe_ext.launcher.checkpoint import Checkpoint
 from megatron_moe_ext.launcher.grpo import clipped_loss
 from megatron_moe_ext.launcher.settings import Mode, Parallel, Setup, as_rollouts, check_rollouts
 from megatron_moe_ext.settings import load_settings
-
-if TYPE_CHECKING:
-    from megatron_moe_ext.launcher.batches import Dataset
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,22 +124,20 @@ class Policy:
             progress: Is called with `done` and `total` before each micro-batch.
         """
         from megatron_moe_ext.launcher import passes
+        from megatron_moe_ext.launcher.batches import Dataset
 
         if mode not in ("r3", "r2", "off"):
             raise MoeExtError(f"mode is {mode!r}. Pass 'r3', 'r2' or 'off'.")
         if temperatures is not None:
-            temperatures = np.atleast_1d(temperatures).tolist()
-        for value in temperatures or ():
-            _require_positive("A temperature", value)
+            temperatures = [positive_number("temperature", t) for t in np.ravel(temperatures)]
         rollouts, moe, observe = as_rollouts(rollouts), self.moe, observe or mode == "r2"
-        data = self._dataset(rollouts)
+        check_rollouts(rollouts, self._checkpoint)
+        data = Dataset(rollouts, self._setup)
         batches = data.micro_batches()
         if mask is not None:
-            wanted = _one_each(
-                "mask", np.multiply(mask, 1), len(data.owners), "generated token"
-            ).bool()
+            wanted = _one_each("mask", mask, len(data.owners), "generated token")
             for batch in batches:
-                batch.target[~wanted[batch.target]] = -1
+                batch.target[wanted[batch.target] == 0] = -1
 
         samples = [batch.samples for batch in batches]
         with moe.step(samples, replay=mode == "r3", record=observe) as report:
@@ -193,11 +188,11 @@ class Policy:
         `old` holds the old policy's log-probs, and `advantages` `[B]` one for each rollout.
         """
         from megatron_moe_ext.launcher import logprobs, passes
+        from megatron_moe_ext.launcher.batches import Dataset
 
-        optimizer, moe = self._require_optimizer(), self.moe
-        _require_positive("clip", clip)
+        optimizer, moe, clip = self._require_optimizer(), self.moe, positive_number("clip", clip)
         _require_whole(old, "train")
-        data = self._dataset(old.rollouts, old.own_routes if old.mode == "r2" else None)
+        data = Dataset(old.rollouts, self._setup, old.own_routes if old.mode == "r2" else None)
         advantage = _one_each("advantages", advantages, len(old.rollouts), "rollout")[data.owners]
         old_logprobs = advantage.new_tensor(old.logprobs)
 
@@ -288,14 +283,6 @@ class Policy:
             raise MoeExtError("This policy has no optimizer. Pass lr to Policy().")
         return self.optimizer
 
-    def _dataset(
-        self, rollouts: list[ext.Rollout], routes: list[ext.Routes] | None = None
-    ) -> "Dataset":
-        from megatron_moe_ext.launcher.batches import Dataset
-
-        check_rollouts(rollouts, self._checkpoint)
-        return Dataset(rollouts, self._setup, routes)
-
 
 def _require_whole(scores: Scores, method: str) -> None:
     if not isinstance(scores, Scores) or not scores._whole:
@@ -304,14 +291,9 @@ def _require_whole(scores: Scores, method: str) -> None:
         )
 
 
-def _require_positive(name: str, value: object) -> None:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise MoeExtError(f"{name} is {value!r:.40}. Pass a number above 0.")
-
-
 def _one_each(name: str, values: ArrayLike, count: int, what: str) -> torch.Tensor:
     """`[count]` fp32 on the device."""
-    array = number_array(name, values)
+    array = number_array(name, values, kinds="iufb")
     if array.shape != (count,) or not np.isfinite(array).all():
         raise MoeExtError(f"Pass {name} as {count} finite values, one for each {what}.")
     return torch.tensor(array.tolist(), dtype=torch.float32, device=torch.cuda.current_device())

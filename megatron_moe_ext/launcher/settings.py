@@ -113,7 +113,7 @@ def as_rollouts(given: Iterable[Rollout]) -> list[Rollout]:
 
 
 def check_rollouts(rollouts: Sequence[Rollout], checkpoint: Checkpoint) -> None:
-    for rollout in as_rollouts(rollouts):
+    for rollout in rollouts:
         if rollout.token_ids.max() >= checkpoint.gpt["vocab_size"]:
             raise MoeExtError(
                 f"{rollout.name} holds token {rollout.token_ids.max()}, but the vocabulary has "

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megatron_moe_ext.launcher.engine import NO_ROUTES, SAMPLING, Engine, Reply
+from megatron_moe_ext.launcher.engine import NO_ROUTES, PROBE_SAMPLING, Engine, Reply
 
 _KEY = "SGLANG_ADMIN_API_KEY"
 _SAME_KEY = f"Start it with --admin-api-key KEY, and set {_KEY} to the same key"
@@ -34,18 +34,11 @@ class SGLang(Engine):
 
     def _answer_to(self, probe: list[int]) -> Reply:
         """Greedy, so that the same weights give the same answer without a seed."""
-        return self._sample(probe, 4, top_k=1)
+        return self._sample(probe, PROBE_SAMPLING | {"top_k": 1}, masked=False)
 
-    def _sample(
-        self,
-        prompt: str | list[int],
-        max_tokens: int,
-        seed: int = 0,
-        masked: bool = False,
-        **sampling: Any,
-    ) -> Reply:
-        # No seed is sent: seeded sampling ends a server that lacks the compiled kernels.
-        sampling = SAMPLING | sampling | {"max_new_tokens": max_tokens}
+    def _sample(self, prompt: str | list[int], sampling: dict[str, Any], masked: bool) -> Reply:
+        del sampling["seed"]  # Seeded sampling ends a server that lacks the compiled kernels.
+        sampling["max_new_tokens"] = sampling.pop("max_tokens")
         field = "text" if isinstance(prompt, str) else "input_ids"
         body = {field: prompt, "sampling_params": sampling, **_WANTED}
         if masked:

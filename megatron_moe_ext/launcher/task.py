@@ -65,8 +65,7 @@ def import_reward(name: str) -> Reward:
             f"reward: cannot import {name} ({type(error).__name__}: {error}). Write "
             "module:function or file.py:function."
         ) from None
-    reward: Reward = found
-    return reward
+    return found
 
 
 def reward_of(reward: Reward, record: Mapping[str, Any], tokens: list[int], text: str) -> float:

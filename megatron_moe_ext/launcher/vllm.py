@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_moe_ext.errors import MoeExtError
-from megatron_moe_ext.launcher.engine import NO_ROUTES, SAMPLING, Engine, Reply
+from megatron_moe_ext.launcher.engine import NO_ROUTES, Engine, Reply
 
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
 
@@ -38,15 +38,8 @@ class VLLM(Engine):
         body, remedy = {"model": self._name, "prompt": text}, "Give prompts as prompt_token_ids"
         return self._request("POST", "/tokenize", body, remedy=remedy)["tokens"]
 
-    def _sample(
-        self,
-        prompt: str | list[int],
-        max_tokens: int,
-        seed: int = 0,
-        masked: bool = False,
-        **sampling: Any,
-    ) -> Reply:
-        sampling = SAMPLING | sampling | {"max_tokens": max_tokens, "seed": seed, "logprobs": 0}
+    def _sample(self, prompt: str | list[int], sampling: dict[str, Any], masked: bool) -> Reply:
+        sampling = sampling | {"logprobs": 0}
         remedy = "Check the prompts and max_tokens, or look in its log"
         if masked:  # Only the token endpoint returns masks.
             tokens = self._tokenize(prompt) if isinstance(prompt, str) else prompt

@@ -22,8 +22,7 @@ def load_weights(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
     file = functools.cache(lambda path: safe_open(path, "pt"))
 
     def read(name: str, index: tuple[slice, ...]) -> torch.Tensor:
-        part: torch.Tensor = file(checkpoint.tensors[name].path).get_slice(name)[index]
-        return part
+        return file(checkpoint.tensors[name].path).get_slice(name)[index]
 
     tied = checkpoint.gpt["share_embeddings_and_output_weights"]
     with failing_together():

@@ -56,5 +56,4 @@ def on_first_rank(function: Callable[[], T]) -> T:
         if dist.get_rank() == 0:
             result[0] = function()
     dist.broadcast_object_list(result)
-    value: T = result[0]
-    return value
+    return result[0]
