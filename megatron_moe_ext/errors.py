@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 
 class MoeExtError(ValueError):
-    """Bad input or an unsupported setting. The message names the cause and the remedy."""
+    """Bad input or an unsupported setting. The message names the cause and the remedy.
+
+    Where torch or Megatron is needed and not installed, it is also an `ImportError`.
+    """
 
     def __str__(self) -> str:
         # Messages quote their input, which can be of any length. They end with the remedy.
@@ -15,7 +18,7 @@ class MoeExtError(ValueError):
 
 
 class MoeExtWarning(UserWarning):
-    """Something that deserves a look but does not stop the job."""
+    """The category of all the plugin's warnings: what deserves a look but does not stop the job."""
 
 
 class _NotInstalled(MoeExtError, ImportError):

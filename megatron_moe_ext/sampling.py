@@ -1,7 +1,6 @@
 """Log-probs over the tokens that the engine kept, from logits that are split by vocabulary.
 
-Shapes: b batch, s tokens after the CP slice, v this TP rank's share of the vocabulary; n rows that
-predict a generated token, m kept ids in all their sets.
+Shapes: n rows that predict a generated token, m kept ids in all their sets.
 """
 
 from collections.abc import Sequence
@@ -22,9 +21,16 @@ Group = dist.ProcessGroup | None
 def token_index(
     samples: Sequence[Sample], input_ids: Any, packed_seq_params: Any = None, *, cp_group: Group
 ) -> np.ndarray:
-    """`[b, s]`: each of `input_ids`' offset in the samples' joined tokens, and -1 for padding.
+    """Each of `input_ids`' offset in the samples' joined tokens, and -1 for padding.
 
-    The batch is padded on the right or packed, and cut for CP as Megatron cuts it.
+    The result has the shape of `input_ids`, and is checked against them. For other layouts than
+    these, use `index_from_mask`.
+
+    Args:
+        samples: The micro-batch's, in order.
+        input_ids: This CP rank's `[batch, tokens]`, padded on the right or packed.
+        packed_seq_params: Megatron's, for a packed batch.
+        cp_group: The ranks that split the tokens, or None.
     """
     fed, lengths = as_array(input_ids), [len(sample.token_ids) for sample in samples]
     shard = layout.Shard(*_place(cp_group))
@@ -52,15 +58,19 @@ def sampling_logprobs(
     tp_group: Group,
     temperature: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The next token's log-prob and the entropy, over that token's kept set. Each is fp32 `[b, s]`.
+    """Each row's log-prob of the next token and its entropy, over that token's kept set.
 
-    A generated token without a set takes the whole vocabulary. Rows that predict no generated
-    token get 0. Collective over `tp_group`, whose ranks get the same results.
+    Both are fp32, have the shape of `token_index` and carry gradients. Rows that predict no
+    generated token get 0. A generated token without a set takes the whole vocabulary, which costs
+    several fp32 copies of its row. It is collective over `tp_group`, whose ranks get equal results.
 
     Args:
-        logits: `[b, s, v]`, or any shape that is `token_index`'s and then v. They are not changed.
-        token_index: `[b, s]`, the offset of each row's input token.
+        logits: The shape of `token_index`, and then this TP rank's share of the vocabulary. They
+            are not changed.
+        samples: The micro-batch's, in order.
+        token_index: The offset of each row's input token in the samples' joined tokens.
         tp_group: The ranks that split the vocabulary, or None if `logits` have all of it.
+        temperature: The engine's. The logits are divided by it.
     """
     index, width = id_array("token_index", token_index, no_rows=True), logits.shape[-1]
     if index.shape != logits.shape[:-1]:

@@ -1,1 +1,1 @@
-"""Other trainers' function names and batch layouts. docs/trainers.md shows their use."""
+"""Other trainers' function names and batch layouts."""

@@ -1,7 +1,4 @@
-"""A `token_index` for batches that `packed_seq_params` does not describe.
-
-Shapes: b batch, S tokens before the CP slice, s tokens after it.
-"""
+"""A `token_index` for batches that `packed_seq_params` does not describe."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,11 +13,11 @@ __all__ = ["index_from_mask"]
 def index_from_mask(
     mask: ArrayLike, *, cp_size: int = 1, cp_rank: int = 0, contiguous_cp: bool = False
 ) -> np.ndarray:
-    """The token index `[b, s]` of a batch whose real tokens are set in `mask`.
+    """This rank's `token_index`, from a mask of the real tokens before the CP slice.
 
     Args:
-        mask: `[b, S]`, or `[S]` for one packed row. Read row by row, its set places are the
-            sequences' tokens in order. Padding may be anywhere.
+        mask: `[batch, tokens]`, or `[tokens]` for one packed row. Read row by row, its set places
+            are the sequences' tokens in order. Padding may be anywhere.
         cp_size: The ranks that share each row.
         cp_rank: This rank's place among them.
         contiguous_cp: Each rank keeps one slice of a row, instead of two in zigzag order.

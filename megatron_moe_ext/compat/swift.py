@@ -1,7 +1,11 @@
 """A drop-in for ms-swift's `swift.megatron.utils.router_replay_utils`.
 
-It drives Megatron's own `RouterReplay`, so the model needs `moe_enable_routing_replay`, and the
-caller switches the routers' action as in ms-swift. New code is shorter with `moe.replay`.
+It drives Megatron's own `RouterReplay`. Build the model with `moe_enable_routing_replay`, before
+any other model in the process, and without `moe_router_fusion`. As in ms-swift, the caller switches
+to `REPLAY_BACKWARD` after each forward and clears the indices after each pass. MTP routers get no
+routes, so leave their action unset. It gets no token ids, so it makes none of a step's checks.
+
+`tf_config` is the model's `TransformerConfig`, and `vp_rank` selects a VPP chunk.
 
 Shapes: b batch, S tokens, s tokens after the CP and SP slices, R = s * b router rows (sequence
 first), L this rank's MoE layers over all its VPP chunks, K experts per token, E experts.
@@ -120,7 +124,8 @@ def get_local_topk_idx_for_current_rank(
     """This rank's part `[b, s, L, K]` of `[b, S, layers, K]`.
 
     `global_topk_idx` is laid out like the batch before its CP slice. It has a row for every layer,
-    or for the MoE layers only.
+    or for the MoE layers only. Without SP, every TP rank keeps all tokens. `cp_partition_mode` is
+    `zigzag` or `contiguous`.
     """
     if global_topk_idx is None:
         return None
@@ -191,7 +196,10 @@ def _replays(config: TransformerConfig, vp_rank: int | None) -> list[RouterRepla
 def get_router_replay_data(
     tf_config: TransformerConfig, vp_rank: int | None = None
 ) -> torch.Tensor:
-    """`[1, R, layers, K]`: what one chunk recorded last, as uint8 up to 256 experts, else int32."""
+    """What one chunk recorded last: `[1, R, layers, K]`, uint8 up to 256 experts and else int32.
+
+    Under VPP it needs `vp_rank`.
+    """
     if vp_rank is None and len(_stages(tf_config)) > 1:
         raise MoeExtError(
             "VPP chunks last recorded different micro-batches. Pass a chunk's vp_stage as vp_rank."
@@ -212,7 +220,8 @@ def set_router_replay_data(
 
     Without `vp_rank`, whichever chunk runs next gets its layers. With it, a tensor of just that
     chunk's layers is taken too. Rows with -1 or a repeated id, such as padding, take the
-    router's own top-k.
+    router's own top-k, and recompute repeats that choice. Too few rows raise an error, as does a
+    type that cannot hold every expert's id.
     """
     ids = _checked_ids(layers_topk_idx, tf_config, "layers_topk_idx")
     replays, local = _replays(tf_config, vp_rank), len(_local_moe_layers(tf_config))
@@ -289,17 +298,20 @@ class RouterReplayHelper:
 
     @staticmethod
     def is_r2_record_action(tf_config: TransformerConfig, vp_rank: int | None = None) -> bool:
+        """Whether their action is `RECORD`."""
         return _has_action(tf_config, vp_rank, RouterReplayAction.RECORD)
 
     @staticmethod
     def is_replay_forward_action(tf_config: TransformerConfig, vp_rank: int | None = None) -> bool:
+        """Whether their action is `REPLAY_FORWARD`."""
         return _has_action(tf_config, vp_rank, RouterReplayAction.REPLAY_FORWARD)
 
     @staticmethod
     def is_replay_backward_action(tf_config: TransformerConfig, vp_rank: int | None = None) -> bool:
+        """Whether their action is `REPLAY_BACKWARD`."""
         return _has_action(tf_config, vp_rank, RouterReplayAction.REPLAY_BACKWARD)
 
 
 def apply_router_replay_patch() -> None:
-    """`apply_patches()`, which includes the dispatcher's token count under replay."""
+    """Call `apply_patches()`, which also fixes the dispatcher's token count under replay."""
     apply_patches()

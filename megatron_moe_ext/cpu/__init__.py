@@ -17,6 +17,8 @@ def enable() -> None:
     """Send Megatron's CUDA calls to the CPU for the rest of this process.
 
     Call it before importing Megatron, then start `torch.distributed` with the gloo backend.
+    Megatron's own model, schedules, DDP and optimizer then run, with its local layers. It raises if
+    a GPU is visible.
     """
     if torch.cuda.is_available():
         raise MoeExtError(

@@ -31,15 +31,17 @@ S = TypeVar("S", int, str)  # the checks know samples by number, and people by n
 
 @dataclass(frozen=True, kw_only=True)
 class Finding(Mapping[str, Any], Generic[S]):
-    """A fault in a step. It is also a mapping, so `dict(finding)` is ready for JSON.
+    """A fault that a step's checks found.
+
+    It is frozen. `dict(finding)` is ready for JSON, and `str(finding)` is what the plugin prints.
 
     Attributes:
-        cause: What is wrong, as one of a fixed set of names.
+        cause: What is wrong, as one of a fixed set of names such as `token_shift`.
         samples: The names of the samples that show it.
         layer: The first bad layer as the engine numbers it, or None.
         evidence: What was measured.
         remedy: What to do about it.
-        stops: Whether it is a proved mismatch, which ends the step.
+        stops: Whether it ends the step.
     """
 
     cause: str
@@ -71,7 +73,7 @@ class Finding(Mapping[str, Any], Generic[S]):
 
 
 class FindingError(MoeExtError):
-    """A step's routes do not belong to it. Every rank raises this, before any weight changes.
+    """A step's checks proved a mismatch. Every rank raises this, before any weight changes.
 
     Attributes:
         findings: All of the step's findings, those that stopped it first.

@@ -44,11 +44,17 @@ def counted_logprobs(
 def mismatch_metrics(
     trainer_logprobs: ArrayLike, rollout_logprobs: ArrayLike, mask: ArrayLike | None = None
 ) -> dict[str, float]:
-    """Compare the log-probs of the same generated tokens, in arrays, tensors or lists of one shape.
+    """Compare the trainer's and the engine's log-probs of the same generated tokens.
 
-    With d = trainer - rollout where `mask` is set, `k3_kl` is mean(exp(d) - 1 - d),
-    `max_logprob_gap` is max |d|, and `extreme_share_<t>` is the share with |d| > ln t for t of
-    2, 5 and 10. A NaN among the counted tokens, or no token to count, makes every figure NaN.
+    The arguments have one shape, as arrays, tensors or lists of sequences. They are copied to the
+    host and not reduced over ranks. With d = trainer - rollout where `mask` is set, the keys are:
+
+    - `k3_kl`: the mean of exp(d) - 1 - d, which is the k3 estimate of the KL divergence.
+    - `max_logprob_gap`: the largest absolute d.
+    - `extreme_share_2`, `_5` and `_10`: the share of tokens whose probabilities differ by more than
+      that factor.
+
+    A NaN among the counted tokens, or no token to count, makes every figure NaN.
     """
     trainer, rollout, _ = counted_logprobs(trainer_logprobs, rollout_logprobs, mask)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -29,20 +29,18 @@ def diagnose(
     own: Sequence[Routes],
     live: Sequence[Routes] | None = None,
 ) -> dict[str, Any]:
-    """Agreement by layer, rollout and segment, and the causes that fit, ready for JSON.
+    """Run a step's tests of the routes on whole rollouts, on one rank.
+
+    The result is ready for JSON. It has `agreement`, `prompt_agreement` and `generation_agreement`
+    (None where nothing was replayed), the lists `layers` and `rollouts`, and `findings`, which is
+    empty if all is well. Each is a `Finding` as a dict, with the indices `rollouts` for `samples`.
 
     Args:
         rollouts: With the engine's routes.
-        model: The trainer's: a `ModelShape`, a Hugging Face config or its folder.
-        own: `[T, M, K]` per rollout: what the routers would have chosen during replay.
-        live: `[T, M, K]` per rollout, from a pass without replay. With these, causes are tested
-            in all layers. Without, only in the first bad one, as it corrupts the later ones.
-
-    Returns:
-        `agreement`, `prompt_agreement` and `generation_agreement` (None where nothing was
-        replayed); lists `layers` and `rollouts`; and `findings`, empty if all is well. A finding
-        has `cause`, `rollouts` (their indices), `layer` (the first bad one, or None), `evidence`,
-        `remedy` and `stops` (whether it would stop a step).
+        model: The trainer's, as a checkpoint folder, its config or a `ModelShape`.
+        own: For each rollout, what `moe.replay(..., observe=True)` yields, after `moe.gather`.
+        live: The same from `moe.record`, without replay. With these, causes are tested in all
+            layers, and otherwise only in the first bad one, which corrupts the later ones.
     """
     shape, rollouts = as_shape(model), list(rollouts)
     if not len(rollouts) == len(own) == len(own if live is None else live):

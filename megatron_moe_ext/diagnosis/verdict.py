@@ -76,24 +76,27 @@ def diagnose_logprobs(
     max_k3: float = MAX_K3,
     rescore: Rescore | None = None,
 ) -> dict[str, Any]:
-    """Judge the trainer's replayed log-probs against the engine's, and name the likely cause.
+    """Say whether two sets of log-probs differ by more than rounding, and name the likely cause.
+
+    Pass those of the weights that generated the rollouts. Nothing is reduced over ranks.
+
+    The result is ready for JSON. It has the counted `tokens`, their `capped_k3` (the k3 in which no
+    token counts for more than 1), `max_k3`, and `findings`, which is empty if all is well. Each has
+    `cause`, `rollouts` (their indices), `evidence`, `remedy`, and the `temperature` if one fits.
 
     Args:
-        trainer_logprobs: `[B, tokens]`, a list of B sequences, or one sequence.
+        trainer_logprobs: `[rollouts, tokens]`, a list of sequences, or one sequence.
         rollout_logprobs: The engine's, in the same shape.
         mask: Set at the generated tokens, in the same shape.
-        agreement: The step's `moe/agreement`. It helps to tell routes from weights.
-        own_logprobs: The trainer's from a pass without replay. They tell the two apart best.
+        agreement: The step's `moe/agreement`. It turns the cause `unknown` into `weights` from 90%
+            and `routes` below 50%, if the wrong rollouts hold most of the tokens.
+        own_logprobs: The trainer's from a pass without replay. They tell routes from weights best.
         temperature: What the trainer divided its logits by.
-        max_k3: The most k3 that is put down to rounding.
-        rescore: Tests temperatures, which are otherwise estimated. After a mismatch it is called
-            with a bool `[N]` that picks n of the counted tokens, and with t temperatures. It
-            returns the trainer's log-probs of those tokens `[n, t]`.
-
-    Returns:
-        A dict that is ready for JSON: the counted `tokens`, their `capped_k3` (None without any),
-        `max_k3`, and `findings`, empty if all is well. A finding has `cause`, `rollouts` (their
-        indices), `evidence` and `remedy`, and one of temperature has the `temperature` that fits.
+        max_k3: The most capped k3 that is put down to rounding. Raise it for a quantized engine,
+            for rollouts of older weights, or without replay.
+        rescore: Tests temperatures, which are otherwise estimated from 30 tokens or more, to about
+            0.1. After a mismatch it gets a boolean array that picks up to 512 of the counted
+            tokens, and a list of temperatures. It returns log-probs `[picked, temperatures]`.
     """
     temperature = positive_number("temperature", temperature)
     max_k3 = positive_number("max_k3", max_k3)

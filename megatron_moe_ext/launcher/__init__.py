@@ -1,7 +1,7 @@
-"""A small trainer on the plugin's public API. docs/launcher.md describes it.
+"""A small GRPO trainer on the plugin's public API.
 
-The public names are those of `__init__.pyi`. None of them imports Megatron before a `Policy` is
-made, because a machine without a GPU needs its backend first.
+Every rank makes the same calls with the same arguments, and gets the same results. Nothing imports
+Megatron before a `Policy` is made, because a machine without a GPU needs its backend first.
 """
 
 import lazy_loader

@@ -49,14 +49,7 @@ class Reply:
 
 
 class Engine(ABC):
-    """Like a `Policy`, it is made and called on every rank. Only rank 0 talks to the server.
-
-    Args:
-        url: The server's address, such as `http://127.0.0.1:8000`.
-        timeout: The seconds that one batch of rollouts or one weight update may take.
-        weights_path: A folder that the server can read too. The default is a temporary one.
-        top_p, top_k: Truncate the sampling. The rollouts then carry their sampling masks.
-    """
+    """Like a `Policy`, it is made and called on every rank. Only rank 0 talks to the server."""
 
     _source: str  # what the server was started on, from `_check_server`
     _MASK: str  # how to make the server return sampling masks
@@ -101,8 +94,11 @@ class Engine(ABC):
         If the engine lacks the policy's present weights, it gets them first.
 
         Args:
-            prompts: Records with `prompt_token_ids`, or with text under `prompt`.
-            reward: Is called as `reward(record, token_ids, text)` with what was generated.
+            prompts: Records with `prompt_token_ids`, or with text under `prompt`. No chat template
+                is applied.
+            reward: Is called on rank 0 as `reward(record, token_ids, text)`, with what was
+                generated. It must return a finite number, and leave the record unchanged.
+            max_tokens: The most tokens to generate for a rollout.
             seed: One or more whole numbers. Vary it from step to step.
         """
         inputs = [prompt_of(record, f"prompt {i}") for i, record in enumerate(prompts)]

@@ -1,6 +1,6 @@
 """GRPO's advantages and clipped objective.
 
-Shapes: B rollouts, N generated tokens in them, n in one micro-batch.
+Shapes: N generated tokens in all rollouts, n in one micro-batch.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ from megatron_moe_ext.rollouts.rollout import Rollout
 
 
 def advantages(rollouts: Iterable[Rollout]) -> np.ndarray:
-    """`[B]`: each rollout's reward, standardized among the rollouts of its prompt.
+    """GRPO's advantages: each rollout's reward, standardized among the rollouts of its prompt.
 
     A prompt with one rollout is compared with all rollouts, where it would otherwise teach nothing.
     """

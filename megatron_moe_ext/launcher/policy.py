@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint in a parallel layout: score, train, save.
 
-Shapes: B rollouts, N generated tokens in all of them, in order; t temperatures.
 Modules that need Megatron are imported inside the methods, after `join` has chosen the backend.
 """
 
@@ -33,9 +32,11 @@ class Scores:
     """What `Policy.score` found. It is the same on every rank.
 
     Attributes:
-        logprobs: `[N]`, or `[N, t]` for a list of temperatures.
-        own_routes: The router's own top-k for each rollout, in R2 or with `observe`.
-        report: The pass's agreement and expert load.
+        rollouts: What was scored.
+        mode: How it was routed.
+        logprobs: One for each generated token of all rollouts, in order.
+        own_routes: The router's own top-k for each rollout, in `r2` or with `observe`, else None.
+        report: The pass's `StepReport`.
     """
 
     rollouts: list[ext.Rollout]
@@ -47,15 +48,24 @@ class Scores:
 
 
 class Policy:
-    """Every rank makes one, and calls its methods in the same order with the same arguments.
+    """A Hugging Face checkpoint, loaded into a parallel layout.
 
-    The arguments are the keys of `moe-ext train`. Without `lr` there is no optimizer, and the
-    policy only scores. Starts `torch.distributed` if the caller has not.
+    It starts `torch.distributed` unless you have, and calls `cpu.enable()` where there is no GPU.
+
+    Args:
+        model: The checkpoint's folder.
+        parallel: The keys of that section of `moe-ext train`, such as `{"ep": 2}`.
+        dtype: `fp32` or `bf16`.
+        lr: Adam's learning rate. Without it there is no optimizer, and the policy only scores.
+        temperature: Divides the logits. An engine samples at it.
+        micro_batch_size: The rollouts in one forward.
+        plugin: The plugin's `Config`, or its keys.
+        timeout: The seconds that a rank waits for the others.
 
     Attributes:
         model: This rank's Megatron chunks.
         optimizer: Megatron's distributed Adam, or None.
-        shape: The model's layers and experts.
+        shape: The model's `ModelShape`.
     """
 
     def __init__(
@@ -115,12 +125,14 @@ class Policy:
     ) -> Scores:
         """The log-prob of each generated token under the present weights.
 
+        `check` and `train` refuse a result that was made with `temperatures` or `mask`.
+
         Args:
             mode: `r3` replays the rollouts' routes. `r2` and `off` take the router's own top-k,
                 which `r2` records for `train`.
             observe: Keep the router's own top-k in any mode.
             temperatures: Give a column for each of these, in place of the policy's temperature.
-            mask: `[N]` bool. The other tokens are skipped, and get 0.
+            mask: A bool for each generated token. Those that are not set are skipped, and get 0.
             progress: Is called with `done` and `total` before each micro-batch.
         """
         from megatron_moe_ext.launcher import passes
@@ -152,8 +164,9 @@ class Policy:
     ) -> dict[str, float]:
         """The `mismatch_metrics` of one or more `Scores` against the engine's log-probs.
 
-        Call it before `train`. A proved mismatch is an error. One past `max_k3` that older or
-        quantized weights could explain is a warning, unless the `plugin` is `strict`.
+        Call it before `train`. It raises if `diagnose_logprobs` finds another temperature, a shift
+        or values that are no log-probs. Any other mismatch past `max_k3` may come from older or
+        quantized weights, and is a warning unless the `plugin` is `strict`.
         """
         parts = scores if isinstance(scores, Sequence) else [scores]
         for part in parts:
@@ -185,7 +198,8 @@ class Policy:
     def train(self, old: Scores, advantages: ArrayLike, *, clip: float = 0.2) -> dict[str, float]:
         """One optimizer step on the clipped objective, routed as `old` was. Returns its metrics.
 
-        `old` holds the old policy's log-probs, and `advantages` `[B]` one for each rollout.
+        `old` holds the old policy's log-probs, and `advantages` one value for each rollout. The
+        metrics are `loss`, `clip_fraction`, `grad_norm` and the plugin's.
         """
         from megatron_moe_ext.launcher import logprobs, passes
         from megatron_moe_ext.launcher.batches import Dataset
@@ -221,7 +235,10 @@ class Policy:
     def export(
         self, folder: PathLike, format: Literal["huggingface", "megatron"] = "huggingface"
     ) -> None:
-        """Write the weights to a new or empty folder. `megatron` is a distributed checkpoint."""
+        """Write the weights to a new or empty folder, whole or not at all.
+
+        `huggingface` has the files and dtypes of `model`. `megatron` is a distributed checkpoint.
+        """
         from megatron_moe_ext.launcher.export import export_for_megatron, export_weights
 
         self._require_finite()
@@ -247,10 +264,10 @@ class Policy:
         *,
         until: float = math.inf,
     ) -> int:
-        """Load the last checkpoint in `folder`, if any. Returns the number of the next step.
+        """Load the last checkpoint in `folder`, if any. Returns the next step's number, from 0.
 
-        It refuses a checkpoint of another model, layout, temperature or `experiment`. The `lr`
-        may differ while steps are left before the step `until`.
+        It refuses a checkpoint of another model, layout, dtype, temperature or `experiment`.
+        `until` is the step at which your loop ends. The `lr` may differ while steps are left.
         """
         saving.load(local_path(folder), self._state(experiment), until)
         return self.moe.step_number

@@ -1,7 +1,4 @@
-"""Checkpoints to resume from: each rank's weights and Adam state, in the layout of the run.
-
-docs/launcher.md has the format.
-"""
+"""Checkpoints to resume from: each rank's weights and Adam state, in the layout of the run."""
 
 import dataclasses
 import json

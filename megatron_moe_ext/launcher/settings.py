@@ -1,4 +1,4 @@
-"""What the launcher runs, checked before any rank starts. docs/launcher.md has each key."""
+"""What the launcher runs, checked before any rank starts."""
 
 import dataclasses
 import math

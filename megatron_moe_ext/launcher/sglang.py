@@ -13,7 +13,11 @@ _WANTED = {"return_logprob": True, "return_routed_experts": True, "return_prompt
 
 
 class SGLang(Engine):
-    """A running SGLang server. docs/launcher.md has the flags that it needs."""
+    """The same as `VLLM`, for a running SGLang server. It ignores `seed`.
+
+    Start it with `--enable-return-routed-experts` and `--admin-api-key`, and give the trainer that
+    key in `SGLANG_ADMIN_API_KEY`.
+    """
 
     _MASK = "Upgrade to SGLang 1.0.1"
 

@@ -11,7 +11,19 @@ _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
 
 
 class VLLM(Engine):
-    """A running `vllm serve`. docs/launcher.md has the flags that it needs."""
+    """A running `vllm serve` that samples from `policy`. Making one checks the server.
+
+    Its weights get replaced, so give the run a server of its own. Start it on loopback, with
+    `VLLM_SERVER_DEV_MODE=1`, `--enable-return-routed-experts` and `--enable-prompt-tokens-details`.
+    For a temperature other than 1, add `--logprobs-mode processed_logprobs`.
+
+    Args:
+        url: The server's address, such as `http://127.0.0.1:8000`.
+        timeout: The seconds that one batch of rollouts or one weight update may take.
+        weights_path: A folder that the server can read too. The default is a temporary one.
+        top_p: Truncates the sampling, and needs a `top_k`.
+        top_k: Truncates the sampling, and is at least 2. The rollouts then have sampling masks.
+    """
 
     _MASK = (
         "Start vLLM 0.36 or later with --return-sampling-mask --enable-scale-out "

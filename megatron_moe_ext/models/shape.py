@@ -28,11 +28,13 @@ _CONFIG_REMEDY = f"Pass a MoE model's folder or its whole config.json, or {STATE
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The sizes of a model's routes. Layers are counted from 0.
+    """A model's sizes, which the readers take as `model`. Layers are counted from 0.
 
     Attributes:
-        moe_layers: The decoder layers that have a router.
-        num_experts: The ids that a router can choose, LongCat's identity experts included.
+        num_layers: All decoder layers, with the dense ones and without MTP layers.
+        moe_layers: The numbers of those that have a router.
+        num_experts: The ids that a router can choose: no shared expert, but identity experts too.
+        topk: The routed experts per token.
         hash_layers: The MoE layers that route by token id, which an engine need not capture.
     """
 
@@ -44,7 +46,7 @@ class ModelShape:
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelShape":
-        """From the content of a Hugging Face `config.json`."""
+        """Read the content of a Hugging Face `config.json` of a known family."""
         try:
             if not isinstance(config, Mapping):
                 raise MoeExtError("the config is not a JSON object.")

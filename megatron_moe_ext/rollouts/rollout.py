@@ -19,7 +19,11 @@ from megatron_moe_ext.rollouts.sample import Sample, shared_prefix
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rollout(Sample):
-    """A sample as an engine generated it. It has a prompt and routes."""
+    """A `Sample` as an engine generated it, so it has a prompt and routes.
+
+    A reader sets `name` to the file and record, and `logprobs`, `reward` and `sampling_mask` to
+    None where the reply has none.
+    """
 
     routes: Routes = None  # type: ignore[assignment]
     name: str = "rollout"
@@ -49,8 +53,9 @@ def stitch(turns: Iterable[Read]) -> Read:
     """The last of `turns`, with each position's route taken from the earliest turn that has it.
 
     The earliest route is the one that sampled the next token. A turn counts only as far as its
-    tokens equal the last turn's, since a route depends on every token before it. Warns of
-    missing routes. An aborted turn adds nothing, and is returned as it is if it is the last.
+    tokens equal the last turn's, since a route depends on every token before it. The prompt length,
+    log-probs and sampling mask stay the last turn's. It warns of missing routes. An aborted turn
+    adds nothing, and is returned as it is if it is the last.
     """
     turns = list(turns)
     if not turns:

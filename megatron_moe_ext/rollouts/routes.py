@@ -38,11 +38,11 @@ def spans(mask: np.ndarray) -> list[range]:
 
 
 class Routes:
-    """The experts that each token of one sequence used in each layer. Immutable.
+    """The experts that each of a sequence's T tokens used in each layer. It is immutable.
 
     Args:
-        expert_ids: `[rows, L, K]` of any integer type, with -1 where there is no route. Row i
-            holds the experts used when token i was the input. Takes T or T-1 rows.
+        expert_ids: Integers `[T or T - 1, layers, topk]`, with -1 for a missing route. Row i holds
+            the experts used when token i was the input. Give all layers or only the MoE layers.
         num_tokens: T. Defaults to the number of rows.
         copy: With False it keeps the array itself, which you must then leave unchanged. A rank
             then reads and checks only its own share of it.
@@ -95,8 +95,8 @@ class Routes:
         """Read vLLM's `routed_experts`: an array, nested lists or the base64 of a `.npy` file.
 
         Args:
-            payload: `[T - 1 - start, L, K]`. Megatron's `routing_indices`, prime-rl's object and
-                NeMo-RL's string are read too.
+            payload: `[T - 1 - start, layers, topk]`. Megatron's `routing_indices`, NeMo-RL's
+                string and prime-rl's object, which states its own `start`, are read too.
             num_tokens: T, prompt and generated tokens together.
             start: The request's `routed_experts_prompt_start`. Earlier tokens get no route.
         """
@@ -130,23 +130,24 @@ class Routes:
 
     @property
     def expert_ids(self) -> np.ndarray:
-        """`[T, L, K]`, read-only, with -1 where there is no route."""
+        """`[T, layers, topk]`, read-only, with -1 for a missing route."""
         return self._ids
 
     @property
     def num_tokens(self) -> int:
+        """T, the prompt and the generated tokens together."""
         return self._length
 
     @property
     def token_ids(self) -> np.ndarray | None:
         """`[T]`, read-only: the tokens that these routes belong to, with -1 for an unknown one.
 
-        Routes learn them from `record` or from their `Sample`, and have None until then.
+        Routes learn them from a reader, a `Sample` or `record`, and have None otherwise.
         """
         return self._tokens
 
     def holes(self) -> list[range]:
-        """The positions that lack a route in a layer where other positions have one.
+        """The ranges of positions that lack a route in a layer where other positions have one.
 
         The last token is left out, as no engine gives it a row.
         """

@@ -1,7 +1,4 @@
-"""The one description of a sequence in a batch.
-
-Shapes: T tokens, G of them generated; L layers, K experts per token.
-"""
+"""The one description of a sequence in a batch."""
 
 from dataclasses import dataclass
 
@@ -16,18 +13,21 @@ from megatron_moe_ext.rollouts.sampling_mask import SamplingMask, for_generated
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample:
-    """One sequence, with all that is known about it. Lists, arrays and tensors are accepted.
+    """A sequence of T tokens, with all that is known about it.
+
+    It is frozen, and takes lists, arrays and tensors.
 
     Attributes:
         token_ids: `[T]` int64, the prompt and then the generated tokens, without padding.
-        prompt_length: T - G. With 0, all tokens count as generated.
-        logprobs: `[G]` float64, the engine's log-prob of each generated token, or None.
-        routes: The routes of these tokens, which may be given as expert ids `[T or T - 1, L, K]`.
-            None declares that the sample failed and has none.
+        prompt_length: The number of prompt tokens. With 0, all tokens count as generated.
+        logprobs: The engine's float64 log-prob of each generated token, or None.
+        routes: They may be given as expert ids `[T or T - 1, layers, topk]`. None declares that the
+            sample failed and has none. Routes that know other tokens are refused.
         reward: Its reward, or None.
         name: What errors and findings call it. By default they give its place in the step.
         last_loss: The position of the last token whose log-prob is used, such as T - 1. It promises
-            that nothing reads the model's output from there on, so those tokens need no route.
+            that nothing reads the model's output from there on, so those tokens need no route,
+            which makes replay faster.
         sampling_mask: The tokens that the engine drew each generated token from, or None. It may
             be given as a list of ids for each, with None for the whole vocabulary.
     """
@@ -52,7 +52,7 @@ class Sample:
             raise MoeExtError(
                 f"the prompt has {prompt_length} of {len(tokens)} tokens. Pass the whole sequence."
             )
-        generated = len(tokens) - prompt_length
+        generated, last = len(tokens) - prompt_length, self.last_loss
         if (mask := self.sampling_mask) is not None:
             mask = for_generated(mask, tokens[prompt_length:])
         # The class is frozen, so plain assignment would raise.
@@ -63,9 +63,7 @@ class Sample:
             logprobs=None if self.logprobs is None else _logprobs(self.logprobs, generated),
             reward=None if self.reward is None else finite_number("reward", self.reward),
             name=str(self.name),
-            last_loss=None
-            if self.last_loss is None
-            else whole_number("last_loss", self.last_loss, 0),
+            last_loss=None if last is None else whole_number("last_loss", last, 0),
             sampling_mask=mask,
         )
 

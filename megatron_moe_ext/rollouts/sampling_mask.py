@@ -1,6 +1,6 @@
 """The tokens that top-p or top-k left the engine to sample from.
 
-Shapes: G generated tokens, M kept ids in all their sets.
+Shapes: G generated tokens.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,14 @@ from megatron_moe_ext.rollouts.payload import as_tokens
 
 @dataclass(frozen=True, eq=False)
 class SamplingMask:
-    """Generated token g was drawn from `token_ids[offsets[g] : offsets[g + 1]]`.
+    """The tokens that top-p or top-k kept, for each generated token.
+
+    Token g was drawn from `token_ids[offsets[g] : offsets[g + 1]]`, or from the whole vocabulary if
+    that is empty.
 
     Attributes:
-        token_ids: `[M]` int32.
-        offsets: `[G + 1]` int64. A token with no ids was drawn from the whole vocabulary.
+        token_ids: The int32 ids of all sets, one set after the other.
+        offsets: int64 `[generated tokens + 1]`.
     """
 
     token_ids: np.ndarray

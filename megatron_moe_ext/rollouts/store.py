@@ -1,4 +1,4 @@
-"""Rollouts in a safetensors file. docs/rollouts.md describes the format.
+"""Rollouts in a safetensors file.
 
 Shapes: N rollouts, T tokens in all of them, L layer rows, K experts per token.
 """
@@ -87,7 +87,7 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
 def load_rollouts(
     path: PathLike, *, samples: Iterable[int] | None = None, layers: Iterable[int] | None = None
 ) -> list[Read]:
-    """Read part of a file from `save_rollouts`, and none of the other routes.
+    """Return some rollouts of a file from `save_rollouts`, without reading the other routes.
 
     Args:
         samples: Which rollouts, counted from 0, in the order wanted. Defaults to all.

@@ -44,18 +44,21 @@ def read_rollouts(
     start: int | None = None,
     placement: "Placement | None" = None,
 ) -> Iterator[Read]:
-    """Yield the rollouts of a file of engine replies, rollout records or saved rollouts.
+    """Yield the `Rollout`s of a file of engine replies, rollout records or saved rollouts.
 
-    A request that was aborted before its first token keeps its place, as a `Sample` without routes.
+    The engine is recognised from the content. Nothing is padded or cut to fit. A request that was
+    aborted before its first token keeps its place, as a `Sample` without routes.
 
     Args:
         path: A file, a folder or a glob pattern.
-        model: A checkpoint folder, its config or a `ModelShape`. The routes are checked against
-            it. SGLang's need it, as they carry no shape.
+        model: A checkpoint folder, a `config.json`, its content or a `ModelShape`. The routes are
+            checked against it. SGLang's need it, as they carry no shape.
         prompt_token_ids: For replies without the prompt: one reply's prompt, or a list with a
             prompt for each rollout.
-        start: The request's start offset, which no reply echoes. -1 means P - 1.
-        placement: The engine's, if its routes are physical slots. Maps them to experts.
+        start: The request's start offset, which replies do not echo. Any other value would shift
+            every row. -1 means the prompt's last token.
+        placement: The engine's during generation, if it returned physical slots. Pass `model` too
+            if only one of the routes and the placement has rows for dense layers.
     """
     reader = Reader(model, prompt_token_ids, start)
     return reader.finish(reader.read(path), placement)
@@ -69,9 +72,9 @@ def parse_rollouts(
     start: int | None = None,
     placement: "Placement | None" = None,
 ) -> list[Read]:
-    """The rollouts of a reply in memory, of a list of replies, or of a stream's chunks.
+    """The `Rollout`s of a reply in memory, of a list of replies, or of a stream's chunks.
 
-    A reply is a decoded JSON body or the engine's own object. See `read_rollouts` for the rest.
+    A reply is a decoded JSON body or the engine's own object. The keywords are `read_rollouts`'.
     """
     many = isinstance(reply, list | tuple | Iterator)
     records = ((f"reply {n}", r) for n, r in enumerate(reply)) if many else [("reply", reply)]
