@@ -1,4 +1,4 @@
-"""Settings from a dataclass, a dict or a YAML or JSON file, with one clear error for a bad one."""
+"""Settings from a dict or a YAML or JSON file, with one clear error for a bad one."""
 
 import dataclasses
 import difflib
@@ -31,11 +31,6 @@ def _section(kind: Any, name: str) -> Any:
     return next((k for k in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(k)), None)
 
 
-def _keys(kind: Any, path: tuple[str, ...]) -> list[str]:
-    """The keys of the section at `path`."""
-    return [field.name for field in dataclasses.fields(functools.reduce(_section, path, kind))]
-
-
 def describe_keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Each dotted key of a settings class, with what it takes and its default."""
     schema = pydantic.TypeAdapter(kind).json_schema()
@@ -62,7 +57,8 @@ def _explain(kind: type, problem: Mapping[str, Any]) -> str:
     path = problem["loc"]
     key = ".".join(map(str, path))
     if problem["type"] == "unexpected_keyword_argument":
-        keys = _keys(kind, path[:-1])
+        section = functools.reduce(_section, path[:-1], kind)
+        keys = [field.name for field in dataclasses.fields(section)]
         close = difflib.get_close_matches(str(path[-1]), keys, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(keys)}."
         return f"unknown key {brief(key)}. {hint}"
@@ -82,8 +78,6 @@ def load_settings(kind: type[T], source: object) -> T:
         origin, source = str(source), read(source)
         if source is None:
             raise MoeExtError(f"{origin} holds no settings. Write {{}} to take the defaults.")
-    elif dataclasses.is_dataclass(source) and not isinstance(source, type):
-        source = dataclasses.asdict(source)
     if not isinstance(source, Mapping):
         raise MoeExtError(
             f"{origin}: expected keys and values, not a {type(source).__name__}. Give each "

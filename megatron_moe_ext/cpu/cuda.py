@@ -95,10 +95,7 @@ def redirect() -> None:
     vars(torch.cuda).update(answers)
     vars(torch.cuda.random).update(get_rng_state=answers["get_rng_state"])
     vars(torch.cuda.nvtx).update(range_push=stream._nothing, range_pop=stream._nothing)
-    set_state = random._set_cuda_rng_state
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and vars(module).get("_set_cuda_rng_state") is set_state:
-            vars(module)["_set_cuda_rng_state"] = _set_rng_state
+    random._set_cuda_rng_state = _set_rng_state
     logging.getLogger(random.__name__).addFilter(lambda log: "CPU RNG state" not in str(log.msg))
     rotary_pos_embedding.torch = _TorchWithoutCuda("torch")
 

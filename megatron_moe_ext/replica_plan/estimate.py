@@ -102,6 +102,7 @@ def estimate(counts: np.ndarray, num_ranks: int, job: Job, min_gain: float = 0.0
                 saving += times * choice.saving
                 trips += times * (1 + back) * int((choice.experts >= 0).sum())
                 free -= bool(free and choice.saving)
+        kept = min(room, -(-layers // job.pp_size))
         estimates.append(
             Estimate(
                 spare_slots=spares,
@@ -109,10 +110,7 @@ def estimate(counts: np.ndarray, num_ranks: int, job: Job, min_gain: float = 0.0
                 # The stages of a pipeline work side by side.
                 seconds_saved_per_step=saving * token_seconds / sampled / job.pp_size,
                 mb_sent_per_step=trips * job.expert_mb / sampled,
-                memory_mb_per_rank=spares
-                * min(room, -(-layers // job.pp_size))
-                * 3
-                * job.expert_mb,
+                memory_mb_per_rank=spares * kept * 3 * job.expert_mb,
             )
         )
     return estimates
