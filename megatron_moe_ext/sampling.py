@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_moe_ext import layout
-from megatron_moe_ext.checks import as_array, finite_number, id_array
+from megatron_moe_ext.checks import as_array, brief, id_array, positive_number
 from megatron_moe_ext.errors import MoeExtError
 from megatron_moe_ext.rollouts.sample import Sample
 
@@ -32,14 +32,16 @@ def token_index(
         packed_seq_params: Megatron's, for a packed batch.
         cp_group: The ranks that split the tokens, or None.
     """
-    fed, lengths = as_array(input_ids), [len(sample.token_ids) for sample in samples]
-    shard = layout.Shard(*_place(cp_group))
-    if packed_seq_params is None:
+    fed, lengths = id_array("input_ids", input_ids, "batch", "tokens"), _lengths(samples)
+    contiguous = getattr(packed_seq_params, "cp_partition_mode", None) == "contiguous"
+    shard = layout.Shard(*_place(cp_group), contiguous_cp=contiguous)
+    if (bounds := getattr(packed_seq_params, "cu_seqlens_q", None)) is None:
         index = layout.padded_index(lengths, fed.shape, shard)
     else:
-        bounds = packed_seq_params.cu_seqlens_q_padded
-        spans = np.diff(as_array(packed_seq_params.cu_seqlens_q if bounds is None else bounds))
-        index = layout.packed_index(lengths, spans.tolist(), shard)
+        padded = packed_seq_params.cu_seqlens_q_padded
+        held = np.diff(as_array(bounds)).tolist()
+        spans = held if padded is None else np.diff(as_array(padded)).tolist()
+        index = layout.packed_index(lengths, spans, shard, held)
     tokens = np.concatenate([*(sample.token_ids for sample in samples), [-1]])
     last = np.isin(index, np.cumsum(lengths) - 1)  # a trainer may leave it out
     if index.shape != fed.shape or ((tokens[index] != fed) & (index >= 0) & ~last).any():
@@ -78,15 +80,11 @@ def sampling_logprobs(
             f"logits have the shape {list(logits.shape)}, and token_index {list(index.shape)}. "
             "Pass this rank's part of both, in the same order of axes."
         )
-    if finite_number("temperature", temperature) <= 0:
-        raise MoeExtError(f"temperature is {temperature}. Pass a number above 0.")
+    temperature = positive_number("temperature", temperature)
     ranks, rank = _place(tp_group)
     rows, labels, sizes, ids = _targets(samples, index.ravel(), ranks * width)
-    owners, ids, labels = (
-        np.arange(len(rows)).repeat(sizes),
-        ids - rank * width,
-        labels - rank * width,
-    )
+    owners = np.arange(len(rows)).repeat(sizes)
+    ids, labels = ids - rank * width, labels - rank * width
     mine = (ids >= 0) & (ids < width)
     owners, ids, whole = owners[mine], ids[mine], np.flatnonzero(sizes == 0)
 
@@ -124,6 +122,12 @@ def sampling_logprobs(
     return logprobs, entropy
 
 
+def _lengths(samples: Sequence[Sample]) -> list[int]:
+    if not all(isinstance(sample, Sample) for sample in samples):
+        raise MoeExtError(f"samples is {brief(samples)}. Pass a Sample for every sequence.")
+    return [len(sample.token_ids) for sample in samples]
+
+
 def _place(group: Group) -> tuple[int, int]:
     return (1, 0) if group is None else (group.size(), group.rank())
 
@@ -136,7 +140,7 @@ def _terms(logits: torch.Tensor, sampled: torch.Tensor) -> tuple[torch.Tensor, .
 
 def _targets(samples: Sequence[Sample], index: np.ndarray, vocabulary: int) -> list[np.ndarray]:
     """The rows `[n]`, their next tokens `[n]`, their sets' sizes `[n]` and the sets' ids `[m]`."""
-    lengths = [len(sample.token_ids) for sample in samples]
+    lengths = _lengths(samples)
     if ((index < -1) | (index >= sum(lengths))).any():
         raise MoeExtError(f"token_index points outside the samples' {sum(lengths)} tokens.")
     parts = [[index[:0]] * 4]

@@ -32,9 +32,6 @@ class _Immediate:
     def record_event(self, event: Any = None) -> "_Immediate":
         return self
 
-    def query(self) -> bool:
-        return True
-
 
 def _here(device: Any) -> Any:
     cuda = isinstance(device, str | torch.device) and str(device).startswith("cuda")

@@ -124,3 +124,28 @@ def test_logits_that_do_not_fit(shape, index, temperature, message):
 def test_an_index_is_refused_for_left_padding_and_another_order(ids):
     with pytest.raises(ext.MoeExtError, match="not these samples' tokens"):
         ext.token_index([ext.Sample([1, 2, 3]), ext.Sample([4, 5, 6, 7])], ids, cp_group=None)
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ([ext.Sample([1, 2, 3])], "Sequence 1 has 3 tokens in cu_seqlens_q"),
+        ([ext.Sample([1, 2]), ext.Sample([4, 5, 6])], "Sequence 0 has 3 tokens in cu_seqlens_q"),
+        ([ext.Sample([1, 2, 3]), None], "a Sample for every sequence"),
+    ],
+)
+def test_packed_tokens_that_no_sample_has_are_refused(samples, message):
+    packing = SimpleNamespace(cu_seqlens_q=[0, 3, 6], cu_seqlens_q_padded=[0, 4, 8])
+    with pytest.raises(ext.MoeExtError, match=message):
+        ext.token_index(samples, [[1, 2, 3, 0, 4, 5, 6, 0]], packing, cp_group=None)
+
+
+def test_an_index_follows_what_packed_seq_params_say_as_replay_does():
+    samples = [ext.Sample([1, 2, 3]), ext.Sample([4, 5, 6])]
+    rows = ext.token_index(samples, [[1, 2, 3], [4, 5, 6]], PackedSeqParams(), cp_group=None)
+    assert rows.tolist() == [[0, 1, 2], [3, 4, 5]]
+    packing = PackedSeqParams(cu_seqlens_q=torch.tensor([0, 4, 8]))
+    packing.cp_partition_mode = "contiguous"
+    second = SimpleNamespace(size=lambda: 2, rank=lambda: 1)
+    index = ext.token_index(samples, [[4, 5, 6, 0]], packing, cp_group=second)
+    assert index.tolist() == [[3, 4, 5, -1]]
