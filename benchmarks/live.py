@@ -160,8 +160,11 @@ def _truncated(job, seeds):
         theirs = np.concatenate([item.logprobs for item in rollouts])
         for name, these in [("with the mask", rollouts), ("without it", bare)]:
             ours = policy.score(these).logprobs
-            k3, ratio = ext.mismatch_metrics(ours, theirs)["k3_kl"], np.exp(ours - theirs).mean()
-            found[f"top-p {top_p}, {name}"] = f"k3 {k3:.2e}, ratio {ratio:.4f}, {len(ours)} tokens"
+            k3, ratios = ext.mismatch_metrics(ours, theirs)["k3_kl"], np.exp(ours - theirs)
+            error = ratios.std(ddof=1) / np.sqrt(len(ratios))
+            found[f"top-p {top_p}, {name}"] = (
+                f"k3 {k3:.2e}, mean ratio {ratios.mean():.4f} ± {error:.4f}, {len(ratios)} tokens"
+            )
     return found
 
 
@@ -169,7 +172,10 @@ def _truncated(job, seeds):
 @click.option("--seeds", default=3)
 @click.pass_obj
 def mask(job, seeds):
-    """Top-p with and without its mask. The server needs the flags in docs/sampling.md."""
+    """Top-p with and without its mask. ± is the standard error over tokens.
+
+    The server must return sampling masks. tests/data/README.md describes one that does on a CPU.
+    """
     for name, figures in ranks.run(2, _truncated, job, seeds, timeout=3600)[0].items():
         print(f"{name:28}{figures}")
 
