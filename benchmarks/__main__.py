@@ -1,4 +1,4 @@
-"""`python -m benchmarks`: prints the figures of docs/benchmarks.md."""
+"""`python -m benchmarks`: prints the figures of docs/background/benchmarks.md."""
 
 import os
 import pkgutil

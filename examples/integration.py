@@ -1,3 +1,5 @@
+"""torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/integration.py"""
+
 import my_trainer  # stands in for your own launcher
 
 import megatron_moe_ext as ext
@@ -6,14 +8,8 @@ ext.apply_patches(my_trainer.CONFIG)  # before the model is built; the config is
 model, optimizer = my_trainer.build()
 moe = ext.attach(model, spare_experts_per_rank=1)  # leave the argument out for replay alone
 
-
-def forward_step(batches, chunk):
-    batch = next(batches)
-    with moe.replay(batch.routes):  # one Routes per sequence, in batch order
-        return chunk(**batch.inputs), batch.loss_func
-
-
-with moe.step() as report:
-    my_trainer.forward_backward(forward_step, model)
+micro_batches = [[rollout] for rollout in my_trainer.rollouts()]  # a list of Samples for each
+with moe.step(micro_batches) as report:
+    my_trainer.forward_backward(model, micro_batches)
 optimizer.step()
 my_trainer.log(report.metrics())

@@ -7,7 +7,6 @@ import atexit
 import os
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -30,26 +29,34 @@ def build():
     return policy.model, policy.optimizer
 
 
-def micro_batch(rollout):
+def rollouts():
+    """This data-parallel rank's."""
+    found, ranks = (
+        list(ext.read_rollouts(DEMO / "qwen3moe_dense0.bf16.jsonl")),
+        dist.get_world_size(),
+    )
+    return found[dist.get_rank() :: ranks][: len(found) // ranks]
+
+
+def forward_step(micro_batches, chunk):
+    [rollout] = next(micro_batches)
     tokens = torch.tensor(rollout.token_ids, device=torch.cuda.current_device())[None]
 
     def loss_func(token_losses):
         generated = token_losses[0, rollout.prompt_length - 1 : -1]
         return generated.sum(), tokens.new_tensor(len(generated)).int(), {}
 
-    inputs = dict(input_ids=tokens, position_ids=None, attention_mask=None, labels=tokens.roll(-1))
-    return SimpleNamespace(inputs=inputs, routes=[rollout.routes], loss_func=loss_func)
+    return chunk(tokens, position_ids=None, attention_mask=None, labels=tokens.roll(-1)), loss_func
 
 
-def forward_backward(forward_step, chunks):
+def forward_backward(chunks, micro_batches):
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
-    rollouts = list(ext.read_rollouts(DEMO / "qwen3moe_dense0.bf16.jsonl"))
     get_forward_backward_func()(
         forward_step_func=forward_step,
-        data_iterator=map(micro_batch, rollouts[dist.get_rank() :: dist.get_world_size()]),
+        data_iterator=iter(micro_batches),
         model=chunks,
-        num_microbatches=len(rollouts) // dist.get_world_size(),
+        num_microbatches=len(micro_batches),
         seq_length=None,
         micro_batch_size=1,
     )

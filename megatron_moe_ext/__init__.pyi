@@ -35,3 +35,5 @@ from .sampling import sampling_logprobs as sampling_logprobs
 from .sampling import token_index as token_index
 from .stats.reader import read_statistics as read_statistics
 from .stats.statistics import Statistics as Statistics
+
+__version__: str

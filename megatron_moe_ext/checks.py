@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_moe_ext.errors import MoeExtError
 
-# Several times the largest models and engines. docs/configuration.md states them.
+# Several times the largest models and engines. docs/reference/settings.md states them.
 MAX_LAYERS, MAX_RANKS, MAX_SLOTS = 1024, 2048, 8192
 
 _KINDS = {"U": "text", "O": "a null or another value that is no number", "f": "floats"}

@@ -1,4 +1,4 @@
-"""The plugin's settings. docs/configuration.md describes each one."""
+"""The plugin's settings."""
 
 import dataclasses
 import os
@@ -38,6 +38,11 @@ class PlacementConfig:
 
 @dataclass(frozen=True, kw_only=True, config=KNOWN_KEYS_ONLY)
 class Config:
+    """The plugin's settings, which the manual's Settings page describes.
+
+    A bad value raises pydantic's `ValidationError`, which is a `ValueError`.
+    """
+
     spare_experts_per_rank: Count = 0
     min_balancing_gain: Share = 0.02
     balance_for: Literal["time", "tokens"] = "time"

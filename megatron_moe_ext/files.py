@@ -26,7 +26,7 @@ PathLike = str | os.PathLike[str]
 
 # Path turns s3://bucket into s3:/bucket, so one slash has to do.
 _NOT_LOCAL = re.compile(r"~|[A-Za-z][\w+.:-]+:/|(.*/)?\$\{?[A-Za-z_]")
-# docs/configuration.md states these limits.
+# docs/reference/settings.md states these limits.
 _MAX_JSON_MB, _MAX_YAML_MB = 500, 16
 _MAX_VALUES, _MAX_VALUES_PER_BYTE = 1_000_000, 20
 

@@ -6,6 +6,7 @@ import warnings
 import click
 
 from megatron_moe_ext.cli.output import note
+from megatron_moe_ext import __version__
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, explaining_imports
 
 _COMMANDS = ["run", "verify", "demo", "replay", "train", "check", "stats", "plan", "compare"]
@@ -34,7 +35,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True})
-@click.version_option(package_name="megatron-moe-ext")
+@click.version_option(__version__)
 def main() -> None:
     """Routing replay, expert statistics and load balancing for Megatron-Core.
 

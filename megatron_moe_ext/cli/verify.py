@@ -50,7 +50,7 @@ def _print(result: dict[str, Any]) -> None:
 @click.option("--ranks", type=click.IntRange(1, 256), help="CPU ranks to start, without torchrun.")
 @json_option
 def command(job_file: str, run_log: str | None, ranks: int | None, as_json: bool) -> None:
-    """Check replay and balancing on your own ranks and settings, and time them.
+    """Check replay and balancing on your own ranks.
 
     JOB_FILE is YAML with Megatron's settings under `megatron` and ours under `plugin`. A job writes
     its own if its config has verify_job_path. Start this as the job itself is started:

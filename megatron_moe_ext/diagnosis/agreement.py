@@ -17,7 +17,7 @@ import numpy as np
 # A segment's parts are its quarters, and then its tokens that repeat the route before them.
 QUARTERS, PARTS = 4, 5
 PROMPT_MARGIN = 0.15
-# The evidence that a stop needs, as -ln of a chance. docs/alarms.md derives it.
+# The evidence that a stop needs, as -ln of a chance. docs/background/checks.md derives it.
 PROOF = 28
 # Overlap, as a share of the way from chance to 1: what sound routes keep at least, on average, and
 # what is taken for those of other tokens.

@@ -16,7 +16,7 @@ _MILES = cover(
 
 
 def init(args: object) -> None:
-    """miles' option wants a function. Importing this module has done the work."""
+    """For miles' `--custom-megatron-init-path`. Importing this module has done the work."""
 
 
 def _drop_own_replay(managers: list[Any]) -> None:

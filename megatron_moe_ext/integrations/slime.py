@@ -13,7 +13,7 @@ _ACTOR = "slime.backends.megatron_utils.actor"
 
 
 def init(args: object) -> None:
-    """slime's option wants a function. Importing this module has done the work."""
+    """For slime's `--custom-megatron-init-path`. Importing this module has done the work."""
 
 
 @_SLIME.around(f"{_ACTOR}:initialize_model_and_optimizer")

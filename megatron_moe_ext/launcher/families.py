@@ -6,8 +6,8 @@ from typing import Any
 
 # The launcher grows no further by hand.
 OTHER_MODELS = (
-    "The plugin itself has no such limit: attach it in your own trainer (docs/trainers.md), and "
-    "diagnose the routes there (docs/debugging.md)."
+    "The plugin itself has no such limit: attach it in your own trainer (docs/guide/loop.md), and "
+    "diagnose the routes there (docs/guide/stops.md)."
 )
 
 

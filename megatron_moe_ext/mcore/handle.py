@@ -202,7 +202,8 @@ class MoeHandle:
     ) -> AbstractContextManager[list[Routes]]:
         """Yield a list that holds, after the block, the routes that its one forward chose.
 
-        They cover whole sequences and this chunk's layers. `gather` adds the other layers.
+        `lengths` holds each sequence's number of tokens, or its `Sample`. The routes cover whole
+        sequences and this chunk's layers, and the block is collective over TP and CP.
         Under the overlap schedule the forward runs later, and the step's end fills the list.
         """
         return self._around_forward(Block(sized(lengths), token_index, recorded=[]))
@@ -237,7 +238,8 @@ class MoeHandle:
         """Complete recorded routes with the other pipeline stages' layers.
 
         Collective over the pipeline, so call it outside the schedule. With VPP, pass the list of
-        each of this rank's chunks: `gather(*by_chunk)`.
+        each of this rank's chunks: `gather(*by_chunk)`. Beside its result, it needs memory for a
+        copy of the longest sequence's routes.
         """
         pipeline, problem = self._topology.groups.pp, None
         try:

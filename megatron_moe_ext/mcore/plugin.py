@@ -44,7 +44,8 @@ def apply_patches(
 ) -> None:
     """Switch the plugin on for this process. Call it before the model is built.
 
-    With a `config` (or one from the environment), a model is attached when it first trains.
+    `config` is a `Config`, a dict or a file's path, and defaults to `MOE_EXT_CONFIG`. With one, a
+    model is attached when it first trains, if its schedule is looked up after this call.
     `auto_attach=False` stops that until `remove_patches`, so that a critic stays stock.
     Calling again changes nothing, except that a new `config` serves the models attached from then.
     """

@@ -1,1 +1,1 @@
-"""The self-check that users run on their own ranks. docs/verify.md describes it."""
+"""The self-check that users run on their own ranks. docs/guide/verify.md describes it."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import faulthandler
-import importlib.metadata
 import math
 import os
 import statistics
@@ -196,7 +195,7 @@ def _setup(job: Job) -> dict[str, object]:
     config, gpu = model.transformer_config(job.megatron), torch.cuda.is_available()
     dispatcher = config.moe_token_dispatcher_type
     return {
-        "plugin": importlib.metadata.version("megatron-moe-ext"),
+        "plugin": ext.__version__,
         "megatron-core": __version__,
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name() if gpu else "CPU",

@@ -1,4 +1,4 @@
-"""The batch layouts of docs/trainers.md, each built here from its description.
+"""Trainers' batch layouts, each built here from its description.
 
 tests/trainers runs verl's and ms-swift's own packing functions instead.
 """

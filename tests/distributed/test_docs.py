@@ -17,7 +17,7 @@ from megatron_moe_ext.config import resolve_config
 from megatron_moe_ext.launcher.settings import EngineSettings, Parallel, TrainJob
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-TRAINERS = ROOT / "docs" / "trainers.md"
+DOCS = ROOT / "docs"
 
 
 def blocks(page):
@@ -42,51 +42,46 @@ def test_an_example_runs(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_readmes_integration_example_runs():
+def test_the_integration_example_runs():
     example = ROOT / "examples" / "integration.py"
-    assert blocks(PAGES[0]) == [example.read_text()]
     out, _ = commands.python(*commands.TORCHRUN, "--nproc-per-node=2", example)
     metrics = {name: float(value) for name, value in re.findall(r"(moe/\w+) +([\d.]+)", out)}
     assert metrics["moe/agreement"] > 0.97
     assert metrics["moe/rank_imbalance"] < metrics["moe/rank_imbalance_unbalanced"]
-    manual = (ROOT / "docs" / "integration.md").read_text()
+    assert metrics["moe/proved_fraction"] == 1
+    manual = (DOCS / "reference/metrics.md").read_text()
     assert [name for name in metrics if f"`{name}`" not in manual] == []
 
 
 def test_every_setting_is_documented():
-    manual = "".join((ROOT / f"docs/{n}.md").read_text() for n in ("configuration", "launcher"))
+    manual = (DOCS / "reference/settings.md").read_text()
     kinds = (ext.Config, ext.PlacementConfig, TrainJob, Parallel, EngineSettings)
     keys = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     assert [key for key in keys if f"`{key}`" not in manual] == []
     assert resolve_config(ROOT / "configs" / "plugin.yaml").placement.num_ranks == 8
 
 
-def public_names():
-    """Each exported name, and the public members of each exported class."""
+def test_every_public_name_is_on_the_api_page_and_has_a_docstring():
+    listed = re.findall(r"^::: (.*)", (DOCS / "reference/api.md").read_text(), re.M)
+    bare = []
     for module in (ext, ext.cpu, launcher, layouts, swift):
         for name in module.__all__:
-            yield name
-            item = getattr(module, name)
-            # The settings' keys are in configuration.md.
-            if inspect.isclass(item) and item not in (ext.Config, ext.PlacementConfig):
-                for base in item.__mro__:
-                    if base.__module__.startswith(ext.__name__):
-                        members = [*vars(base), *inspect.get_annotations(base)]
-                        yield from (member for member in members if not member.startswith("_"))
+            if inspect.ismodule(item := getattr(module, name)):
+                continue
+            assert {module.__name__, f"{module.__name__}.{name}"} & set(listed), name
+            members = vars(item).items() if inspect.isclass(item) else []
+            described = {name: item} | {
+                f"{name}.{key}": member
+                for key, member in members
+                if key[0] != "_" and (callable(member) or inspect.isdatadescriptor(member))
+            }
+            bare += [key for key, member in described.items() if not inspect.getdoc(member)]
+    assert bare == []
 
 
-def test_every_public_name_is_in_the_api_reference():
-    page = (ROOT / "docs" / "api.md").read_text()
-    # What a code span starts with: a name or a dotted one, and not a call's arguments.
-    spans = [re.match(r"[\w.]*", span)[0] for span in re.findall(r"`([^`]+)`", page)]
-    documented = {name for span in spans for name in span.split(".")}
-    assert sorted(set(public_names()) - documented) == []
-
-
-@pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.stem
-)
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
+    """mkdocs checks those of the manual."""
     for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists()
@@ -95,16 +90,20 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_readme_has_each_trainers_line():
-    rows = re.findall(r"^\| \[.*?\]\(trainers/(\w+)\.md\) \| `(.*?)`", TRAINERS.read_text(), re.M)
-    assert {name for name, _ in rows} == {page.stem for page in ROOT.glob("docs/trainers/*.md")}
-    for name, line in rows:
-        assert re.search(rf"trainers/{name}\.md.*`{re.escape(line)}`", PAGES[0].read_text())
+def test_the_readme_has_the_line_of_each_trainers_page():
+    rows = re.findall(r"^\| (\[.*\)) \| `(.*?)` \|$", PAGES[0].read_text(), re.M)[:-1]
+    pages = [
+        (ROOT / page, line) for links, line in rows for page in re.findall(r"\((.*?)\)", links)
+    ]
+    assert len(pages) == 6
+    for page, line in pages:
+        assert line in page.read_text()
+        assert len(page.read_text().split()) <= 700
 
 
-def test_troubleshooting_quotes_real_messages():
+def test_the_manual_quotes_real_messages():
     source = " ".join(path.read_text() for path in ROOT.glob("megatron_moe_ext/**/*.py"))
     source = re.sub(r'"\s+f?"', "", source)  # a message that is split over lines
-    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
-    assert len(quoted) > 20
-    assert [part for text in quoted for part in text.split("…") if part.strip() not in source] == []
+    table = (DOCS / "guide/stops.md").read_text().partition("## Other errors")[2]
+    quoted = re.findall(r"^\| `(.*?)` \|", table, re.M)
+    assert quoted and [text for text in quoted if text not in source] == []

@@ -183,7 +183,7 @@ def test_a_failed_export_is_one_error_on_every_rank_and_leaves_nothing(saved, tm
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("qwen3", {"model_type": "olmoe"}, "in your own trainer (docs/trainers.md)"),
+        ("qwen3", {"model_type": "olmoe"}, "in your own trainer (docs/guide/loop.md)"),
         ("qwen3", {"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type="linear"'),
         ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 0.5}}, "YaRN with factor=0.5"),
         ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, "has no rope_theta"),

@@ -160,7 +160,7 @@ def planted():
 
 def documented(column):
     """A column of the manual's table, by fault."""
-    page = (data.ROOT / "docs" / "alarms.md").read_text()
+    page = (data.ROOT / "docs/background/checks.md").read_text()
     _, _, *lines = page[page.index("| Planted fault") :].split("\n\n")[0].splitlines()
     rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
     return {row[0]: row[column] for row in rows}

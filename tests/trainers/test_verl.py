@@ -143,7 +143,7 @@ ALONE += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 @pytest.mark.parametrize("way", ["inherited", "option", "pythonpath"])
 def test_rays_workers_replay_and_balance(way, tmp_path, monkeypatch):
-    """The ways of docs/trainers.md. The last two use only the job's runtime environment."""
+    """The last two ways use only the job's runtime environment."""
     if not shutil.which("unshare") or subprocess.run([*ALONE, "true"]).returncode:
         pytest.skip("needs Linux namespaces")
     setup, run = Setup(ep=2), [sys.executable, "-m", "megatron_moe_ext", "run", "--"]
@@ -350,7 +350,7 @@ def test_the_engines_routes_never_change_the_chosen_mode(mode, replayed, tmp_pat
 def apply_the_manuals_diff():
     from verl.workers.engine.megatron import transformer_impl
 
-    engine, page = transformer_impl.MegatronEngineWithLMHead, ROOT / "docs/trainers/verl.md"
+    engine, page = transformer_impl.MegatronEngineWithLMHead, ROOT / "docs/guide/verl.md"
     sources = {}
     for name, hunk in re.findall(r"^@@ (\w+)\n((?:[ +-].*\n)+)", page.read_text(), re.M):
         old, new = (re.sub(rf"^[{sign}].*\n|^.", "", hunk, flags=re.M) for sign in "+-")
