@@ -5,8 +5,8 @@ import warnings
 
 import click
 
-from megatron_moe_ext.cli.output import note
 from megatron_moe_ext import __version__
+from megatron_moe_ext.cli.output import note
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning, explaining_imports
 
 _COMMANDS = ["run", "verify", "demo", "replay", "train", "check", "stats", "plan", "compare"]

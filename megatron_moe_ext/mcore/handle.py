@@ -76,11 +76,15 @@ class MoeHandle:
         self.last_report: StepReport | None = None
         try:
             chunks = self._find_chunks(owners)
-            if config.verify_job_path is not None:
-                write_job_file(config.verify_job_path, chunks, ddp, config, topology)
+            # Ranks may differ in the files that they ask for, but not in their collectives.
+            jobs, dumps = zip(
+                *topology.everyones((config.verify_job_path, config.dump_path)), strict=True
+            )
+            if job := next(filter(None, jobs), None):
+                write_job_file(job, chunks, ddp, config, topology)
             self._require_supported(chunks, ddp, replay)
             # A model that is not to replay would gain nothing, and dumps must not hold fillers.
-            fast = config.fast_dispatch and replay and config.dump_path is None
+            fast = config.fast_dispatch and replay and not any(dumps)
             shortcuts = Shortcuts(chunks) if fast else None
             balanced = config.spare_experts_per_rank and topology.groups.ep.size() > 1
             # Stages may differ in their shortcuts, but all must make the group.

@@ -5,6 +5,7 @@ import itertools
 import logging
 import warnings
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +88,9 @@ class Outputs:
             return
         if self._topology.is_first_rank:
             _log.info("step %d: %s", self.step_number, metrics)
-        if self.writes_statistics:
-            with self._topology.failing_together():
-                self._write(totals)
-        else:
-            self._close_writer()
+        # Ranks may differ in whether they ask for statistics, so all go by the agreed answer.
+        with self._topology.failing_together() if totals.by_ep_rank else nullcontext():
+            self._write(totals) if self.writes_statistics else self._close_writer()
         if self.manager is not None:
             self.manager.feed(report.expert_counts.numpy())
         self.step_number += 1

@@ -19,6 +19,7 @@ class Totals:
     """A step's sums over all ranks, on the host."""
 
     trains: bool
+    by_ep_rank: bool  # whether any rank wanted the counts so
     sums: dict[str, float]
     layouts: np.ndarray  # [chunks]: a digest of the rows that each replayed, or 0
     counts: np.ndarray  # int64 [EP ranks or 1, M, E], by the rank that held the tokens

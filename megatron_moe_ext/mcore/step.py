@@ -211,6 +211,7 @@ class Step(_Sums):
         host = tables(flat.cpu().numpy())
         return Totals(
             trains=self._trains,
+            by_ep_rank=by_ep_rank,
             sums=dict(zip(_SUMS, host["sums"].tolist(), strict=True)),
             layouts=host["layouts"],
             counts=host["counts"].astype(np.int64),

@@ -24,7 +24,7 @@ from megatron_moe_ext.launcher.world import from_every_rank
 from megatron_moe_ext.verify import configs, model, timing
 from megatron_moe_ext.verify.job import GRACE, SIZES, VPP, Job
 from megatron_moe_ext.verify.scaling import Plan, scale
-from megatron_moe_ext.verify.trainer import LOSS, Refused, Trainer, training
+from megatron_moe_ext.verify.trainer import LOSS, Refused, Stopped, Trainer, training
 
 Row = dict[str, Any]
 STEPS = 3
@@ -116,7 +116,7 @@ class Verification:
         faulthandler.dump_traceback_later(self._job.timeout + GRACE, exit=True, file=2)
         try:
             yield row
-        except ext.FindingError as error:  # which all ranks get together
+        except Stopped as error:
             row["detail"] = str(error)
         except Refused:
             raise

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,10 @@ LOSS = "the loss"
 
 class Refused(ext.MoeExtError):
     """The job is at fault, and not the plugin."""
+
+
+class Stopped(ext.MoeExtError):
+    """The plugin's own checks have ended a step, on all ranks together."""
 
 
 class Trainer:
@@ -74,7 +78,10 @@ class Trainer:
         torch.cuda.synchronize()
         start, (size, length) = time.perf_counter(), data[0].mask.shape
         moe, samples = self._moe, [batch.samples for batch in data]
-        with moe.step(samples) if moe else reference.replaying(self._model, data) as report:
+        with ExitStack() as step:
+            report = step.enter_context(
+                moe.step(samples) if moe else reference.replaying(self._model, data)
+            )
             get_forward_backward_func()(
                 forward_step_func=forward_step,
                 data_iterator=[iter(data) for _ in self._model],
@@ -84,6 +91,10 @@ class Trainer:
                 micro_batch_size=size,
                 forward_only=False,
             )
+            try:
+                step.close()
+            except ext.MoeExtError as error:
+                raise (Stopped if moe else Refused)(str(error)) from None
         torch.cuda.synchronize()
         self.seconds = time.perf_counter() - start
         self.metrics = report.metrics() if report else {}

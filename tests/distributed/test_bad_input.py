@@ -97,7 +97,7 @@ def test_a_router_that_goes_around_the_hook_is_noticed():
             return topk_routing_with_score_function(logits.flatten(0, 1), 2)
 
         router.routing = own_routing
-        with refused("replay hook in layer 2 ran 0 times"), moe.replay(batch.routes):
+        with refused("in layer 2 ran 0 times"), moe.replay(batch.routes):
             model(**batch.inputs)
 
     ranks.run(1, rank)

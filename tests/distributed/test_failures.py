@@ -94,15 +94,17 @@ def test_a_fault_on_one_rank_stops_attach_and_gather_on_all():
     ranks.run(4, rank, timeout=60)
 
 
-def test_statistics_that_only_one_rank_asks_for(tmp_path):
+def test_files_that_only_one_rank_asks_for(tmp_path):
     def rank():
         setup = Setup(ep=2)
-        ext.apply_patches({} if dist.get_rank() else {"statistics_path": tmp_path})
+        job = {"verify_job_path": tmp_path / "job.yaml"}
+        ext.apply_patches(job if dist.get_rank() else {"statistics_path": tmp_path})
         model = models.with_ddp(models.build(setup), setup)
         training.forward_backward(model, training.micro_batches(training.samples(setup), setup))
 
     ranks.run(2, rank, timeout=60)
     assert ext.read_statistics(tmp_path).counts.sum() == 3 * 2 * 8 * training.WIDTH
+    assert (tmp_path / "job.yaml").exists()
 
 
 @pytest.mark.slow

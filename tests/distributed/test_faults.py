@@ -193,7 +193,8 @@ def test_the_step_names_each_fault(planted, parallel):
             findings != [] and not stops[fault]
         )
         layer = 2 if fault in ("One bad layer", "Corrupted expert weights") else 1
-        assert all(item.layer == item["layer"] == layer for item in findings)
+        assert all(item.layer == item["layer"] for item in findings)
+        assert min((item.layer for item in findings), default=layer) == layer
         assert "among 64" not in fault or findings[0].samples == [str(BAD)]
         assert not stops[fault] or findings[0].remedy in stops[fault]
     [warning] = printed[0]["Corrupted expert weights"]

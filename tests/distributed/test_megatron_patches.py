@@ -53,6 +53,11 @@ def test_each_patch_is_logged_once(caplog):
             ext.apply_patches()
         return [message.split(",")[0] for message in caplog.messages]
 
-    wanted = ["the routers", "the schedules", "the alltoall dispatcher"]
+    wanted = [
+        "the routers",
+        "the dispatchers' transports",
+        "the schedules",
+        "the alltoall dispatcher",
+    ]
     wanted += ["the expert bias"] * (models.VERSION < (0, 20))
     assert ranks.run(1, rank) == [[f"Patched {name}" for name in wanted]]

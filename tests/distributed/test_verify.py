@@ -19,6 +19,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 import megatron_moe_ext as ext
 from megatron_moe_ext import layout
 from megatron_moe_ext.cli import main
+from megatron_moe_ext.mcore.exchange import combine, splits
 from megatron_moe_ext.settings import load_settings
 from megatron_moe_ext.verify import checks, timing
 from megatron_moe_ext.verify import model as verify_model
@@ -135,6 +136,16 @@ def recompute_on_the_routers_own_topk():
     TopKRouter.forward = faulty
 
 
+def spoil_the_backward_of_a_skipped_combine():
+    backward = combine._BackwardOnly.backward
+    combine._BackwardOnly.backward = staticmethod(lambda ctx, rows: backward(ctx, rows * 1.001))
+
+
+def mix_up_the_known_sizes():
+    """Each rank still gets as many rows as it expects, but gives them to the wrong experts."""
+    splits.Traffic = lambda sent, received, stock=splits.Traffic: stock(sent, received[:, ::-1])
+
+
 @pytest.mark.parametrize(
     ("fault", "settings", "check"),
     [
@@ -143,6 +154,8 @@ def recompute_on_the_routers_own_topk():
         pytest.param(lose_one_returning_gradient, {"bf16": True}, "balancing", marks=slow),
         (cut_routes_for_the_wrong_rank, {"tensor_model_parallel_size": 2}, "replay"),
         (recompute_on_the_routers_own_topk, layouts.FULL, "replay"),
+        pytest.param(spoil_the_backward_of_a_skipped_combine, layouts.FULL, "replay", marks=slow),
+        pytest.param(mix_up_the_known_sizes, {}, "replay", marks=slow),
     ],
 )
 def test_a_fault_fails_its_check(fault, settings, check, tmp_path):

@@ -11,7 +11,6 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from megatron_moe_ext.layout import padding_experts
 from megatron_moe_ext.mcore.micro_batch import Current, MicroBatch, Part
 from megatron_moe_ext.mcore.model import Layer
 from megatron_moe_ext.mcore.step import Step, require
@@ -36,8 +35,9 @@ class Fillers(Part):
         unread = np.flatnonzero(rows.position >= rows.of_sequence(lasts))
         if not len(unread := unread[(ids[:, 0, unread] < 0).any(axis=0)]):
             return
-        shape, ranks = micro_batch.topology.shape, micro_batch.topology.groups.ep.size()
-        fillers = padding_experts(len(unread), shape.topk, shape.num_experts, ranks)
+        # By position, so that the counts are the same in every layout.
+        topk, experts = ids.shape[1], micro_batch.topology.shape.num_experts
+        fillers = (rows.position[unread] + np.arange(topk)[:, None] * (experts // topk)) % experts
         ids[:, :, unread] = np.where(ids[:, :, unread] < 0, fillers, ids[:, :, unread])
         if micro_batch.has_backward:
             self.rows, self._step = micro_batch.on_device(unread), weakref.ref(micro_batch.step)
