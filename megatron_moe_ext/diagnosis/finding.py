@@ -25,6 +25,7 @@ Cause = Literal[
     "truncation",
 ]
 CAUSES: tuple[str, ...] = (*get_args(Cause), "wrong_tokens")
+OF_LOGPROBS = ("temperature", "logprob_shift", "not_logprobs", "truncation")
 _NAMED = 5
 S = TypeVar("S", int, str)  # the checks know samples by number, and people by name
 

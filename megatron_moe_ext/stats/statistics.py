@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_moe_ext.diagnosis.finding import Finding
+from megatron_moe_ext.diagnosis.finding import OF_LOGPROBS, Finding
 from megatron_moe_ext.errors import MoeExtError, MoeExtWarning
 from megatron_moe_ext.files import PathLike, local_path, write_document
 from megatron_moe_ext.loads import model_load
 
 # With these, the counts are still of experts that the engine or the router chose for the tokens.
-_HARMLESS = {"weights", "stale_prefix", "stale_block", "missing"}
+_HARMLESS = {"weights", "stale_prefix", "stale_block", "missing", *OF_LOGPROBS}
 
 
 @dataclass(frozen=True, eq=False)

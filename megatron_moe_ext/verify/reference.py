@@ -1,5 +1,6 @@
 """Megatron's own `RouterReplay`, on a model that the plugin has never touched."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplay, RouterRepl
 from torch import Tensor, nn
 
 from megatron_moe_ext.errors import MoeExtError
+from megatron_moe_ext.overrides import Overrides
 from megatron_moe_ext.verify.batches import MicroBatch
 
 
@@ -29,15 +31,34 @@ class _InOrder(RouterReplay):
         return super().get_replay_topk(scores, *arguments)
 
 
+def _ask_in_miles(overrides: Overrides, router: Any, manager: object) -> None:
+    """The routers of miles' Megatron never ask `RouterReplay`, but miles' `manager`."""
+
+    def get_topk(_: object, own: object, **__: object) -> object:
+        return lambda *arguments: router.router_replay.get_replay_topk(*arguments, own)
+
+    def routing(stock: Any, *args: object, **kwargs: object) -> object:
+        (asking := Overrides()).wrap(manager, "get_topk_fn", get_topk)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            asking.undo()
+
+    overrides.wrap(router, "routing", routing)
+
+
 @contextmanager
 def replaying(model: Sequence[nn.Module], batches: Sequence[MicroBatch]) -> Iterator[None]:
     """Around one forward-backward. MTP's routers are outside the decoder, and left alone."""
-    replays = []
+    replays, overrides, miles = [], Overrides(), sys.modules.get("miles.utils.replay_base")
     for name, layer in (item for chunk in model for item in chunk.named_modules()):
         if isinstance(layer, MoELayer) and ".decoder." in name:
             replays.append(_InOrder([batch.routes[layer.layer_number - 1] for batch in batches]))
             layer.router.router_replay = replays[-1]
+            if miles:
+                _ask_in_miles(overrides, layer.router, miles.routing_replay_manager)
     yield
+    overrides.undo()
     RouterReplay.clear_global_router_replay_instances()
     if any(all(replay.waiting.values()) for replay in replays):
         raise MoeExtError(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import megatron_moe_ext as ext
 from megatron_moe_ext.mcore.replicas import balancer, transfer
-from tests.support import layouts, models, oracle, ranks, training
+from tests.support import layouts, models, oracle, ranks, training, verifying
 from tests.support.models import Setup
 from tests.trainers import checks
 
@@ -271,3 +271,8 @@ def test_a_top_k_of_slimes_own_is_named(tmp_path, monkeypatch):
             trainer.actor(Setup(), tmp_path, f"{R3} --megatron-deepgemm-moe-forward-layers 1")
 
     ranks.run(1, rank, timeout=120)
+
+
+def test_verify_passes_on_the_trainers_megatron(tmp_path):
+    megatron = {"moe_token_dispatcher_type": "alltoall", "add_bias_linear": False} | layouts.FULL
+    verifying.passes(2, tmp_path, {"megatron": megatron, "tokens": 32, "timed_steps": 0})

@@ -371,7 +371,7 @@ def test_nothing_is_planned_from_spoilt_counts(tmp_path, spoiler):
     writer, sound = LogWriter(tmp_path, **SIZES), np.array([[9, 9, 1, 1]] * 2)
     log_step(writer, 0, findings=[WEIGHTS], counts=sound)
     log_step(writer, 1, findings=[spoiler], counts=100 * sound[:, ::-1])
-    log_step(writer, 3, counts=sound)
+    log_step(writer, 3, findings=[replace(WEIGHTS, cause="truncation")], counts=sound)
     result = run("plan", tmp_path, "--ranks", 2, "--json")
     assert json.loads(result.stdout)["imbalance_before"] == 1.8
     assert f"first in step 1, are spoilt by {spoiler.cause}, and are left out" in result.stderr
