@@ -6,6 +6,7 @@ Your own trainer has all of this. This one uses the launcher's model and optimiz
 import atexit
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -35,7 +36,8 @@ def rollouts():
         list(ext.read_rollouts(DEMO / "qwen3moe_dense0.bf16.jsonl")),
         dist.get_world_size(),
     )
-    return found[dist.get_rank() :: ranks][: len(found) // ranks]
+    mine = found[dist.get_rank() :: ranks][: len(found) // ranks]
+    return [replace(item, last_loss=len(item.token_ids) - 1) for item in mine]
 
 
 def forward_step(micro_batches, chunk):

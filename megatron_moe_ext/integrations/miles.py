@@ -27,13 +27,14 @@ def _drop_own_replay(managers: list[Any]) -> None:
 _MILES.on("miles.backends.megatron_utils.actor:all_replay_managers", _drop_own_replay)
 
 
-@_MILES.around("miles.backends.megatron_utils.actor:MegatronTrainRayActor.init", seldom)
-def _start(stock: Call, indep_dp_info: Any) -> Any:
+# The one call that gets the cell's number after this module is loaded.
+@_MILES.around("miles.backends.megatron_utils.actor:FTTestActionActorExecutor.from_args", seldom)
+def _start(stock: Call, cell_index: int) -> Any:
     """Under --indep-dp each cell is a job of its own, whose first rank writes files."""
-    if (cell := indep_dp_info.cell_index) and (config := resolve_config(None)):
+    if cell_index and (config := resolve_config(None)):
         paths = {
             key: getattr(config, key) for key in ("run_log_path", "statistics_path", "dump_path")
         }
-        own = {key: path / f"cell{cell}" for key, path in paths.items() if path}
+        own = {key: path / f"cell{cell_index}" for key, path in paths.items() if path}
         ext.apply_patches(dataclasses.replace(config, placement=None, **own))
     return stock()

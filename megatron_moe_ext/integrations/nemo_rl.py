@@ -145,8 +145,10 @@ def _run(
 @_NEMO.around("nemo_rl.algorithms.loss.loss_functions:ClippedPGLossFn.__call__", seldom)
 def _loss(stock: Call, self: Any, next_token_logprobs: Any, data: Any) -> Any:
     own = next_token_logprobs if self.force_on_policy_ratio else data["prev_logprobs"][:, 1:]
+    engine = data["generation_logprobs"][:, 1:]
     mask = data["token_mask"][:, 1:] * data["sample_mask"][:, None]
-    compare_logprobs(own, data["generation_logprobs"][:, 1:], mask)
+    dropped = (own == 0) & (engine < -0.05)  # NeMo-RL's mark for a token that its own top-p drops
+    compare_logprobs(own, engine, mask * ~dropped)
     return stock()
 
 

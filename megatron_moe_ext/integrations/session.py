@@ -29,7 +29,7 @@ _DOING = {
     None: "counts expert load and replays nothing",
 }
 # With no replay, these would read as a run that has lost its routes.
-_OF_REPLAY = ("moe/agreement", "moe/fallback", "moe/proved")
+_OF_REPLAY = ("moe/agreement", "moe/fallback", "moe/proved", "moe/known", "moe/skipped")
 _sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
 _stepping: list[Session] = []
 

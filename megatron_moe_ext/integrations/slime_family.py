@@ -6,6 +6,7 @@ import copy
 import math
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import megatron_moe_ext as ext
@@ -120,29 +121,31 @@ def cover(name: str, losses: str, cp_utils: str) -> Trainer:
             )
         return stock()
 
+    step = SimpleNamespace(first=True, logprobs=[])
+
     @trainer.around(f"{module}:train_one_step")
-    def train_one_step(stock: Call, args: Any, model: Sequence[Any]) -> Any:
+    def train_one_step(stock: Call, args: Any, step_id: int, model: Sequence[Any]) -> Any:
+        step.first = step_id == 0
         if (session := find(args, model)) is None:
             return stock()
         with session.around_schedules(module, _runner(session, args, scoring=False)):
             losses, *rest = stock()
         return losses | session.take_metrics(), *rest
 
-    current: list[Any] = []
-
     @trainer.around(f"{name}.{losses}:get_log_probs_and_entropy", seldom)
     def keep_logprobs(stock: Call) -> Any:
         result = stock()
         found = result[1] if isinstance(result, tuple) else result
-        current[:] = [row.detach() for row in found["log_probs"]]
+        step.logprobs = [row.detach() for row in found["log_probs"]]
         return result
 
     @trainer.around(f"{module}:loss_function", on_last_stage)
     def loss_function(stock: Call, args: Any, batch: Any) -> Any:
-        current.clear()
+        step.logprobs = []
         result = stock()
-        # One-step GRPO has no scoring pass.
-        if (own := batch.get("log_probs") or current) and batch.get("rollout_log_probs"):
+        # With no scoring pass, only a rollout's first step has the weights from before any update.
+        own = batch.get("log_probs") or (step.first and step.logprobs)
+        if own and batch.get("rollout_log_probs"):
             masks = _masks(args, batch, sys.modules[f"{name}.{cp_utils}"].slice_log_prob_with_cp)
             # slime replays the kept tokens of top-p itself.
             followed = args.rollout_top_p < 1 and batch.get("rollout_top_p_token_ids") is not None

@@ -100,7 +100,9 @@ class Trainer:
         module, _, path = target.partition(":")
 
         def install(wrapper: Call, found: Call) -> None:
-            signature = inspect.signature(found)
+            # Ray adds a parameter to what an actor's methods say of themselves.
+            given = inspect.signature(found).parameters.values()
+            signature = inspect.Signature([p for p in given if p.name != "_ray_trace_ctx"])
             _, *names = inspect.signature(wrapper).parameters
             taken, known = " ".join(signature.parameters), self.fact(f"signature.{path}")
             if not fnmatch.fnmatchcase(taken, known):

@@ -6,6 +6,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import megatron_moe_ext as ext
@@ -23,8 +24,16 @@ _ENGINE = f"{_MODULE}:MegatronEngine"
 _FLAG, _ROUTES = "enable_routing_replay", "routed_experts"
 # Each sample's place in the batch. It follows the sample into its micro-batch.
 _PLACE = "moe_ext_place"
+_worker = SimpleNamespace(truncates=False)
 
 take_over(_VERL, _MODULE)
+
+
+@_VERL.around("verl.workers.engine_workers:ActorRolloutRefWorker.__init__", seldom)
+def _note_sampling(stock: Call, config: Any) -> None:
+    """The engine is not told how its rollouts are sampled."""
+    _worker.truncates = config.rollout.top_p < 1 or config.rollout.top_k > 0
+    stock()
 
 
 @_VERL.around(f"{_ENGINE}.__init__")
@@ -34,7 +43,7 @@ def _start(stock: Call, self: Any, engine_config: Any) -> None:
     stock()
     # The model is then built without verl's replay objects and its host sync in each layer.
     self.enable_routing_replay = False
-    self.moe_ext_step = 1
+    self.moe_ext_step, self.moe_ext_updated = 1, False
     self.moe_ext_alone = self.model_config.model_type == "value_model"
 
 
@@ -49,7 +58,7 @@ def _resume(stock: Call, self: Any, local_path: str | None) -> Any:
 @_VERL.around(f"{_ENGINE}.lr_scheduler_step", seldom)
 def _end_step(stock: Call, self: Any) -> Any:
     """verl calls it after a step's last mini-batch."""
-    self.moe_ext_step += 1
+    self.moe_ext_step, self.moe_ext_updated = self.moe_ext_step + 1, False
     return stock()
 
 
@@ -98,7 +107,10 @@ def _run(stock: Call, self: Any, data: Any, forward_only: bool) -> Any:
             outputs = schedule(**arguments)
             if not forward_only and "rollout_log_probs" in data:
                 for group, batch, output in zip(groups, batches, outputs, strict=False):
-                    _compare(session.moe, data, group, batch, output["model_output"]["log_probs"])
+                    # After an update, they would count PPO's own drift as a mismatch.
+                    own = None if self.moe_ext_updated else output["model_output"].get("log_probs")
+                    _compare(session.moe, data, group, batch, own)
+            self.moe_ext_updated |= not forward_only
             return outputs
 
         return session.run(judged, batches, forward_only, **arguments)
@@ -144,17 +156,21 @@ def _samples(data: Any, ids: Any) -> list[ext.Sample]:
 def _compare(
     moe: ext.MoeHandle, data: Any, places: list[int], samples: list[ext.Sample], current: Any
 ) -> None:
-    """`current` holds this forward's log-probs of each sample's next tokens, end to end."""
+    """`current` holds this forward's log-probs of each sample's next tokens, or is None."""
     sizes = [len(item.token_ids) - item.prompt_length for item in samples]
+    stored = "old_log_probs" if "old_log_probs" in data else "rollout_log_probs"
     old, engine, mask = (
         [data[key][place][:size] for place, size in zip(places, sizes, strict=True)]
-        for key in ("old_log_probs", "rollout_log_probs", "response_mask")
+        for key in (stored, "rollout_log_probs", "response_mask")
     )
     if all(a.equal(b) for a, b in zip(old, engine, strict=True)):  # bypass mode has no scoring pass
+        if current is None:
+            return
         rows = current.values().split([len(item.token_ids) for item in samples])
         old = [row[len(row) - 1 - size : -1] for row, size in zip(rows, sizes, strict=True)]
     names = [item.name or f"sample {place}" for item, place in zip(samples, places, strict=True)]
-    moe.compare_logprobs(old, engine, mask, names=names)
+    truncated = _worker.truncates and "sampling_mask" not in data
+    moe.compare_logprobs(old, engine, mask, names=names, truncated=truncated)
 
 
 def _gathered(moe: ext.MoeHandle, recorded: list[list[ext.Routes]], places: list[int]) -> Any:

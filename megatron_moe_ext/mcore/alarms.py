@@ -40,7 +40,9 @@ class Alarms:
         self._may_fail = 1  # until routes have come at all
         self._first = True  # until log-probs have been compared
 
-    def findings(self, step: Step, totals: Totals, device: torch.device) -> list[Finding[str]]:
+    def findings(
+        self, step: Step, number: int, totals: Totals, device: torch.device
+    ) -> list[Finding[str]]:
         """Those that stop the step come first. Collective."""
         topology, config = step.topology, self._config
         if totals.sums["wrong_tokens"]:
@@ -51,7 +53,8 @@ class Alarms:
         _require_one_layout(totals)
         found = self._of_routes(step, totals, device) if totals.sums["replays"] else []
         if totals.sums["scored"] or totals.sums["suspects"]:
-            found += step.logprobs.findings(totals.sums, topology, config.max_k3, self._first)
+            first = self._first and number <= 1  # a resumed run may restore stale rollouts
+            found += step.logprobs.findings(totals.sums, topology, config.max_k3, first)
             self._first = False
         found = [item for item in found if item.cause not in config.ignored_causes]
         found.sort(key=lambda item: not item.stops)

@@ -366,7 +366,7 @@ class MoeHandle:
         totals = report._totals = step.reduce(
             self._device, self._outputs.writes_statistics, self._config.max_k3
         )
-        report.findings = self._alarms.findings(step, totals, self._device)
+        report.findings = self._alarms.findings(step, self.step_number, totals, self._device)
         self.last_report = report
         if any(found.stops for found in report.findings):
             self._outputs.observe(step, totals)

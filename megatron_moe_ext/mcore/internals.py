@@ -41,6 +41,7 @@ AFTER_COMBINE = [
     "_apply_mlp_bda_step",
     "mlp_bda",
 ]
+AROUND_LAYERS = ["forward", "_checkpointed_forward", "_get_layer"]  # of a decoder
 _HOOKS = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
 _DDP_HOOK = "_make_forward_pre_hook"
 

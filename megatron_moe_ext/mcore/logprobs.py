@@ -83,9 +83,8 @@ class Logprobs:
         rows = list({(r.name, r.engine.tobytes()): r for some in everyones for r in some}.values())
         judged = verdict.in_step(*_joined(rows), max_k3, first)
         names = dict(enumerate(row.name for row in rows))
-        return [
-            item._named(names) for item in judged if not (found and item.cause == "truncation")
-        ] + found
+        measured = any(item.cause == "truncation" for item in judged)
+        return [item._named(names) for item in judged] + found * (not measured)
 
     def _excerpts(self, topology: Topology, worst: bool) -> list[_Row]:
         """This rank's suspects first, then other samples, each by one window of its tokens."""

@@ -87,6 +87,8 @@ class StepReport:
             "moe/balancing_predicted_saving": ratio("saving", "stock_time"),
             "moe/replayed_fraction": 1 - missing,
             "moe/proved_fraction": ratio("proved", "provable"),
+            "moe/known_sizes_fraction": ratio("known_sizes", "layer_calls"),
+            "moe/skipped_combine_fraction": ratio("skipped_combines", "layer_calls"),
             "moe/agreement_worst_layer": _or(np.fmin.reduce(self.layer_agreement), agreement),
             "moe/agreement_prompt": _or(share(layers[:, 0]), agreement),
             "moe/agreement_generated": _or(share(layers[:, 1]), agreement),

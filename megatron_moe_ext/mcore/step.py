@@ -39,7 +39,9 @@ _SUMS = [
     "failed",  # tokens of samples that came with no routes
     "unbalanced",  # imbalances, summed over
     "balanced",
-    "layer_calls",
+    "layer_calls",  # of which some had
+    "known_sizes",
+    "skipped_combines",
     "planned",  # forwards for which replicas were considered
     "bytes_sent",
     "stock_time",  # of the experts as the planner models it, and what replicas take off it

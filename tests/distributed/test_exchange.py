@@ -55,6 +55,10 @@ def step(setup, config=None, prepare=lambda model, batch: None):
     )
     with moe.step([batch.samples]) as report:
         training.forward_backward(model, [batch])
+    calls["known"], calls["skipped"] = (
+        round(LAYERS * report.metrics()[f"moe/{key}_fraction"])
+        for key in ("known_sizes", "skipped_combine")
+    )
     calls["replicas"] = report.metrics()["moe/balancing_bytes_sent"] > 0
     return Counter(calls), training.gradients(model, setup)
 
@@ -119,6 +123,19 @@ def a_norm(model, batch):
     model.decoder.layers[2].post_mlp_layernorm = torch.nn.Tanh()
 
 
+def a_decoder(model, batch):
+    """As a vision model's, which adds to a layer's output only where the batch has images."""
+
+    def layer(number, get=model.decoder._get_layer):
+        def run(*args, **kwargs):
+            hidden, context = get(number)(*args, **kwargs)
+            return hidden + 0, context
+
+        return run
+
+    model.decoder._get_layer = layer
+
+
 PAIRS = layouts.FULL | {"recompute_num_layers": 2}
 BIAS = layouts.DEEPSEEK | {"moe_router_bias_update_rate": 0.001}
 
@@ -133,6 +150,7 @@ BIAS = layouts.DEEPSEEK | {"moe_router_bias_update_rate": 0.001}
         pytest.param({"run": PAIRS}, None, 0, 1, id="two-layers-in-a-checkpoint"),
         pytest.param({}, on_rank_1(a_hook), 0, 1, id="a-hook"),
         pytest.param({}, on_rank_1(a_method), 0, 1, id="another-method"),
+        pytest.param({}, on_rank_1(a_decoder), 0, LAYERS, id="another-decoder"),
         pytest.param({}, on_rank_1(a_norm), 0, 1, id="a-norm-after-it"),
     ],
 )
@@ -140,6 +158,7 @@ def test_layers_fall_back_on_all_ranks(settings, prepare, gathering, combining):
     setup = Setup(**{"ep": 2, "run": layouts.FULL} | settings)
     calls, _ = compare(setup, prepare=prepare or (lambda model, batch: None))
     assert (calls["counts"], calls["hidden"]) == (2 * gathering, 5 * LAYERS + combining)
+    assert (calls["known"], calls["skipped"]) == (LAYERS - gathering, LAYERS - combining)
 
 
 def test_a_broken_promise_and_a_changed_routing_are_errors():

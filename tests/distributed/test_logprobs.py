@@ -32,8 +32,13 @@ def test_every_rank_gets_the_verdict_on_what_the_last_stage_compared(tmp_path):
         def causes(*sides, **options):
             return [found.cause for found in step(*sides, **options).findings]
 
+        # A resumed run may begin with stale rollouts.
+        moe.step_number, sharper = 7, sample(lambda logits: logits / 0.8)
+        assert causes(*sharper) == ["temperature"]
+        moe.detach()
+        moe = ext.attach(model)
         with pytest.raises(ext.FindingError, match=r"Cause: temperature.* about 0\.8"):
-            step(*sample(lambda logits: logits / 0.8))
+            step(*sharper)
         trainer, engine = sample()
         metrics, wanted = step(trainer, engine).metrics(), ext.mismatch_metrics(trainer, engine)
         assert metrics["moe/k3"] == pytest.approx(wanted["k3_kl"]) and not metrics["moe/findings"]

@@ -273,6 +273,9 @@ def test_a_top_k_of_slimes_own_is_named(tmp_path, monkeypatch):
     ranks.run(1, rank, timeout=120)
 
 
-def test_verify_passes_on_the_trainers_megatron(tmp_path):
+@pytest.mark.parametrize(
+    "more", [{}, pytest.param({"moe_combine_in_fp32": True}, marks=only_miles)]
+)
+def test_verify_passes_on_the_trainers_megatron(more, tmp_path):
     megatron = {"moe_token_dispatcher_type": "alltoall", "add_bias_linear": False} | layouts.FULL
-    verifying.passes(2, tmp_path, {"megatron": megatron, "tokens": 32, "timed_steps": 0})
+    verifying.passes(2, tmp_path, {"megatron": megatron | more, "tokens": 32, "timed_steps": 0})

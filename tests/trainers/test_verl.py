@@ -259,6 +259,19 @@ def test_the_verdict_on_logprobs(bypass, tmp_path):
     checks.assert_verdicts(checks.SPLIT, start)
 
 
+def test_top_p_is_a_finding_and_later_mini_batches_are_not_judged_in_bypass_mode(tmp_path):
+    [samples] = ranks.run(1, checks._generated, Setup(), 1, False)
+
+    def rank():
+        actor, data = start(Setup(), tmp_path, "R3", "rollout.top_p=0.9"), trainer.batch(samples)
+        data["old_log_probs"] = data["rollout_log_probs"]
+        tensordict_utils.assign_non_tensor(data, mini_batch_size=len(samples) // 2)
+        return trainer.update(actor, data)
+
+    [metrics] = ranks.run(1, rank, timeout=120)
+    assert metrics["moe/findings/truncation"] == 0.5  # of the two updates
+
+
 def test_without_replay_it_only_counts(tmp_path, capfd):
     samples = training.samples(Setup())
 

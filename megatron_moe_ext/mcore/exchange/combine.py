@@ -7,7 +7,7 @@ spoils the gradient for all to see.
 
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,50 +28,58 @@ _BEFORE = {
 _skipping: list[int] = []  # the rows of the dispatcher's input, during a combine that is left out
 
 
+def _runs_megatrons(owners: Sequence[object], methods: Sequence[str]) -> bool:
+    found = (beneath(getattr(owner, name, None)) for owner in owners for name in methods)
+    return all(method is None or internals.is_megatrons(method) for method in found)
+
+
 def _only_adds(block: nn.Module, layer: nn.Module) -> bool:
     """Whether Megatron's own code takes the combine's result into the residual, and no more."""
     modules = block, layer
     children = (pair for module in modules for pair in module.named_children())
-    owners = *modules, layer.token_dispatcher
-    steps = (beneath(getattr(o, name, None)) for o in owners for name in internals.AFTER_COMBINE)
     return (
         block.mlp is layer
         and all(name in _BEFORE or isinstance(child, IdentityOp) for name, child in children)
         and not any(next(module.parameters(recurse=False), None) is not None for module in modules)
         and not any(map(internals.has_forward_hooks, modules))
-        and all(step is None or internals.is_megatrons(step) for step in steps)
+        and _runs_megatrons([*modules, layer.token_dispatcher], internals.AFTER_COMBINE)
     )
 
 
 class Combine(Part):
     def __init__(self, chunks: "dict[int, weakref.ref[Chunk]]") -> None:
         self._chunks = chunks
-        self._last: tuple[int, Tensor] | None = None
+        self._last: tuple[int, Tensor, object] | None = None  # a layer, its output and its node
         self._ends: dict[int, int] = {}  # by layer, the checkpoint's node that returns its output
 
     def begin(self, micro_batch: MicroBatch) -> None:
         chunk = self._chunks[micro_batch.chunk_number]()
         assert chunk is not None
+        # Another decoder may work on a layer's output on some ranks only, as for their images.
+        stock = _runs_megatrons([chunk.decoder], internals.AROUND_LAYERS)
         for index, layer in enumerate(chunk.layers):
             block = chunk.decoder.layers[layer.place.position]
-            if not (hasattr(block, "mlp") and _only_adds(block, layer.module)):
+            if not (stock and hasattr(block, "mlp") and _only_adds(block, layer.module)):
                 micro_batch.vetoes[index] |= OUTPUT_IS_READ
 
     def note(self, layer: int, output: Tensor) -> None:
-        self._last = layer, output
+        self._last = layer, output, output.grad_fn
 
     def before_layer(self, micro_batch: MicroBatch, position: int) -> None:
-        self.finish(micro_batch)
+        self._settle(micro_batch)
 
     def finish(self, micro_batch: MicroBatch) -> None:
-        # What was computed without a graph has a node by now only if a checkpoint has returned it.
-        last, self._last = self._last, None
-        if (
-            last is not None
-            and last[1].grad_fn
-            and not micro_batch.vetoes[last[0]] & OUTPUT_IS_READ
-        ):
-            self._ends[last[0]] = internals.node_number(last[1].grad_fn)
+        self._settle(micro_batch)
+        if micro_batch.tally is not None:
+            micro_batch.tally.add(skipped_combines=len(self._ends))
+
+    def _settle(self, micro_batch: MicroBatch) -> None:
+        if self._last is None:
+            return
+        (layer, output, before), self._last = self._last, None
+        # What ran without gradients has a new node by now only if a checkpoint has returned it.
+        if output.grad_fn not in (None, before) and not micro_batch.vetoes[layer] & OUTPUT_IS_READ:
+            self._ends[layer] = internals.node_number(output.grad_fn)
 
     def skips(self, layer: int) -> bool:
         node = internals.running_node() if torch.is_grad_enabled() else None
@@ -82,6 +90,7 @@ def can_skip(layer: Layer) -> bool:
     config = layer.module.config
     kind = config.moe_token_dispatcher_type
     known = kind == "alltoall" or (kind, config.moe_flex_dispatcher_backend) == ("flex", "deepep")
+    known &= not getattr(config, "moe_combine_in_fp32", False)  # miles' fork weights after it
     return (
         known and config.recompute_granularity == "full" and config.expert_model_parallel_size > 1
     )

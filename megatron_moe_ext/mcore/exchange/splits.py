@@ -60,6 +60,8 @@ class Splits(Part):
             sent = micro_batch.on_device(np.concatenate([self.traffic[n].sent for n in found]))
             require(micro_batch.step, (torch.cat(list(found.values())) != sent).any(), _CHANGED)
         self._found = {}
+        if micro_batch.tally is not None:
+            micro_batch.tally.add(known_sizes=len(self.traffic))
 
 
 def can_split(layer: Layer) -> bool:
