@@ -5,6 +5,7 @@ examples/live/run.sh python -m benchmarks.live curves
 
 import dataclasses
 import json
+import re
 import warnings
 
 import click
@@ -111,6 +112,14 @@ class _Skipping(VLLM):
         return {} if path == self.skipped else super()._request(method, path, *args, **kwargs)
 
 
+def _cause(message):
+    """The check that spoke and the cause that it named, or else the whole message."""
+    for check, label in [("k3", "Likely cause"), ("routes", "Cause")]:
+        if named := re.search(rf"{label}: (\w+)", message):
+            return f"{check}: {named[1]}"
+    return message
+
+
 def _first_caught(job, skipped):
     """After how many stale updates each check first spoke."""
     policy, (prompts, reward) = Policy(**job.policy_arguments()), job.load_task()
@@ -123,11 +132,13 @@ def _first_caught(job, skipped):
             rollouts = engine.generate(
                 prompts[step % 8 :: 8], reward, n=4, max_tokens=12, seed=step
             )
-            policy.check(old := policy.score(rollouts))
-            policy.train(old, advantages(rollouts))
-        for text in (str(alarm.message) for alarm in alarms if "cause: " in str(alarm.message)):
-            cause = text.split("cause: ")[1].split(".")[0]
-            caught.setdefault(f"{'routes' if 'replayed routes' in text else 'k3'}: {cause}", step)
+            try:
+                policy.check(old := policy.score(rollouts))
+                policy.train(old, advantages(rollouts))
+            except ext.MoeExtError as error:
+                return caught | {f"stop: {_cause(str(error))}": step}
+        for text in (str(alarm.message) for alarm in alarms if alarm.category is ext.MoeExtWarning):
+            caught.setdefault(_cause(text), step)
         try:
             engine.update_weights()
         except ext.MoeExtError as error:
