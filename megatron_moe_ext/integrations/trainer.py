@@ -10,7 +10,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,27 @@ import wrapt
 import megatron_moe_ext as ext
 
 Call = Callable[..., Any]
+# The hooks that have not run yet: each one's trainer, and whether it must by the first update.
+_unreached: dict[str, tuple["Trainer", Callable[[], bool]]] = {}
+
+
+def _reach(target: str) -> None:
+    """Ray may send a hook to its workers by value, but sends this function by name."""
+    _unreached.pop(target, None)
+
+
+def _require_reached(stock: Call, _: object, args: Any, kwargs: Any) -> Any:
+    """A trainer that goes around a hook would train on with no replay and no error."""
+    for target, (trainer, due) in _unreached.items():
+        if due():
+            raise trainer.moved(f"the first step never called {target.replace(':', '.')}")
+    _unreached.clear()
+    return stock(*args, **kwargs)
+
+
+@wrapt.when_imported("megatron.core.optimizer.optimizer")
+def _watch(optimizers: Any) -> None:
+    wrapt.wrap_function_wrapper(optimizers, "ChainedOptimizer.step", _require_reached)
 
 
 @dataclass(frozen=True)
@@ -28,27 +49,12 @@ class Trainer:
     name: str
     written_for: str
     facts: Mapping[str, str]  # its section of registry.ini
-    # The hooks that have not run yet, each with whether it should have by the first update.
-    _unreached: dict[str, Callable[[], bool]] = field(default_factory=dict)
 
     @classmethod
     def registered(cls, key: str) -> "Trainer":
         registry = configparser.ConfigParser()
         registry.read(Path(__file__).with_name("registry.ini"))
-        trainer = cls(registry[key]["name"], registry[key]["written_for"], registry[key])
-        wrapt.register_post_import_hook(trainer._watch, "megatron.core.optimizer.optimizer")
-        return trainer
-
-    def _watch(self, optimizers: Any) -> None:
-        """A trainer that goes around a hook would train on with no replay and no error."""
-
-        def step(stock: Call, _: object, args: Any, kwargs: Any) -> Any:
-            if missed := [target for target, due in self._unreached.items() if due()]:
-                raise self.moved(f"the first step never called {missed[0].replace(':', '.')}")
-            self._unreached.clear()
-            return stock(*args, **kwargs)
-
-        wrapt.wrap_function_wrapper(optimizers, "ChainedOptimizer.step", step)
+        return cls(registry[key]["name"], registry[key]["written_for"], registry[key])
 
     def fact(self, key: str) -> str:
         return " ".join(self.facts[key].split())
@@ -107,11 +113,11 @@ class Trainer:
             taken, known = " ".join(signature.parameters), self.fact(f"signature.{path}")
             if not fnmatch.fnmatchcase(taken, known):
                 raise self.moved(f"{module}.{path} takes ({taken}) in place of ({known})")
-            self._unreached[target] = due
+            _unreached[target] = self, due
 
             @functools.wraps(found)
             def replacement(*args: Any, **kwargs: Any) -> Any:
-                self._unreached.pop(target, None)
+                _reach(target)
                 call = signature.bind(*args, **kwargs)
                 call.apply_defaults()
 

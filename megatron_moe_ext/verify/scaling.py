@@ -23,6 +23,7 @@ _NEEDS_TE = (
     r"fp[48]|fus(e|ion)|(^|_)te_|grouped|kitchen|offload|wgrad(_compute)?$|persist_layer_norm"
     r"|window_|moe_latent_size|qk_clip|log_max_attention|zero_centered|batch_invariant"
 )
+_TE_RECOMPUTES = ("moe_act", "layernorm", "mla_up_proj")
 _NEEDS_GPU = r"enable_deepep|nccl|comm_backend|symmetric|scatter_with_fp32|paged_stash"
 _WIDTHS = r"(hidden|intermediate|bucket)_size$|_heads$|query_groups|kv_channels|lora_rank|head_dim"
 _CPU_WIDTH, _CPU_TOKENS = 256, 128  # the most that a CPU takes
@@ -126,8 +127,8 @@ def scale(job: Job, ranks: int, *, gpu: bool, has_te: bool) -> Plan:
     if not (gpu and has_te) or lacks_kernel:
         settings.change("transformer_impl", "local")
         settings.drop(_NEEDS_TE)
-        if "moe_act" in (modules := settings.get("recompute_modules", ())):
-            settings.change("recompute_modules", [name for name in modules if name != "moe_act"])
+        if modules := settings.get("recompute_modules"):
+            settings.change("recompute_modules", [m for m in modules if m not in _TE_RECOMPUTES])
 
     tokens, per_rank = job.tokens, 128 if gpu else 16  # FP8 takes blocks of 128 rows
     if not gpu:

@@ -25,9 +25,15 @@ ADAPTERS = {
 }
 
 
+@pytest.fixture
+def one_nvlink_domain(monkeypatch):
+    """The tests' nodes have 2 ranks, and HybridEP needs a multiple of 4 slots in a domain."""
+    monkeypatch.setenv("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", "4")
+
+
 @layouts.parametrize(layouts.DISPATCHERS | ADAPTERS)
 @pytest.mark.slow
-def test_three_optimizer_steps(setup):
+def test_three_optimizer_steps(setup, one_nvlink_domain):
     spares = 2 if setup.change else 1
     [metrics, *_] = ranks.run(setup.world, checks.balancing_changes_nothing, setup, spares)
     checks.assert_balanced(metrics)
@@ -179,7 +185,7 @@ ON_A_CPU = [pair for pair in recipes() if not pair[0].keys() & {"fp8", CAPACITY}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [recipe for recipe, _ in ON_A_CPU])
-def test_a_recipe_trains_as_it_does_without_balancing(recipe):
+def test_a_recipe_trains_as_it_does_without_balancing(recipe, one_nvlink_domain):
     setup = setup_of(recipe)
     checks.assert_balanced(ranks.run(setup.world, checks.balancing_changes_nothing, setup)[0])
 

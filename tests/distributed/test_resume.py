@@ -33,7 +33,10 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path):
     job = jobs.train_job(steps=4, lr=1e-3, batch_size=6, micro_batch_size=6, **settings)
     saving = dataclasses.replace(job, checkpoint_path=tmp_path)
     whole, first, rest = jobs.run(job, dataclasses.replace(saving, steps=2), saving)
-    assert first + rest == whole and len(rest) == 2
+    assert len(rest) == 2
+    for found, wanted in zip(first + rest, whole, strict=True):
+        # Findings compare a step with the earlier ones of its launch.
+        assert [key for key in wanted if found[key] != wanted[key] and "findings" not in key] == []
     assert [path.name for path in tmp_path.iterdir()] == ["step-4"]
 
 

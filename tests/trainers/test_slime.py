@@ -15,13 +15,19 @@ import torch
 import torch.distributed as dist
 
 import megatron_moe_ext as ext
-from megatron_moe_ext.mcore.replicas import balancer, transfer
+from megatron_moe_ext.mcore import hosts
+from megatron_moe_ext.mcore.replicas import transfer
 from tests.support import layouts, models, oracle, ranks, training, verifying
 from tests.support.models import Setup
 from tests.trainers import checks
 
 R2, R3 = "--use-routing-replay", "--use-rollout-routing-replay"
 DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 16"
+NO_SCORING = {
+    "slime": "--kl-coef 0",
+    "miles": "--kl-coef 0 --skip-actor-forward-only --hidden-dropout 0 --attention-dropout 0",
+}
+FP32_COMBINE = {"moe_combine_in_fp32": True, "moe_router_dtype": "fp32"}
 only_miles = pytest.mark.skipif(trainer.NAME != "miles", reason="only miles has this")
 
 
@@ -80,13 +86,7 @@ def test_a_wrong_token_stops_every_rank(tmp_path):
 @pytest.mark.parametrize("scoring", [True, False])
 def test_the_verdict_on_logprobs(scoring, tmp_path):
     def start():
-        flags = f"{R3} " + (
-            ""
-            if scoring
-            else "--kl-coef 0"
-            if trainer.NAME == "slime"
-            else "--skip-actor-forward-only"
-        )
+        flags = R3 if scoring else f"{R3} {NO_SCORING[trainer.NAME]}"
         actor, numbers = trainer.actor(checks.SPLIT, tmp_path, flags), iter(range(9))
 
         def step(samples):
@@ -191,7 +191,7 @@ def test_balancing_outlives_the_process_groups(tmp_path, monkeypatch):
             assert dist.get_backend(group or tensors[4]) == "gloo"  # raises for a destroyed group
             return dist.all_to_all_single(*tensors, **({"group": group} if group else {}))
 
-    for module in (balancer, transfer):
+    for module in (hosts, transfer):
         monkeypatch.setattr(module, "dist", AsIfNccl())
     monkeypatch.setitem(trainer.OVERRIDES, "offload_train", True)
     check_r3(Setup(ep=2), tmp_path, spares=1)
@@ -254,7 +254,10 @@ def test_the_critic_is_left_alone(tmp_path, capfd):
 def test_missing_routes_name_the_flag(flags, named, tmp_path):
     def rank():
         actor = trainer.actor(Setup(), tmp_path, flags)
-        samples = [training.Sample(sample.tokens, None) for sample in training.samples(Setup())]
+        samples = [
+            training.Sample(item.tokens, None, logprobs=np.full(len(item.tokens) - 1, -4.0))
+            for item in training.samples(Setup())
+        ]
         with pytest.raises(ext.MoeExtError, match=named):
             trainer.train(actor, samples)
 
@@ -273,9 +276,7 @@ def test_a_top_k_of_slimes_own_is_named(tmp_path, monkeypatch):
     ranks.run(1, rank, timeout=120)
 
 
-@pytest.mark.parametrize(
-    "more", [{}, pytest.param({"moe_combine_in_fp32": True}, marks=only_miles)]
-)
+@pytest.mark.parametrize("more", [{}, pytest.param(FP32_COMBINE, marks=only_miles)])
 def test_verify_passes_on_the_trainers_megatron(more, tmp_path):
     megatron = {"moe_token_dispatcher_type": "alltoall", "add_bias_linear": False} | layouts.FULL
     verifying.passes(2, tmp_path, {"megatron": megatron | more, "tokens": 32, "timed_steps": 0})

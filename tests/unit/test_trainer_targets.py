@@ -22,6 +22,11 @@ class Worker:
 """
 
 
+@pytest.fixture(autouse=True)
+def no_hook_stays_due(monkeypatch):
+    monkeypatch.setattr("megatron_moe_ext.integrations.trainer._unreached", {})
+
+
 @pytest.fixture
 def package(tmp_path, monkeypatch):
     """The name of a small trainer that has not been imported."""
@@ -75,7 +80,7 @@ def test_a_target_that_moved_stops_the_import(package, target, source, change, t
 def test_a_hook_that_the_first_step_goes_around_stops_its_update(package, reached):
     def rank():
         setup, module = Setup(), f"{package}.backend.worker"
-        hook(f"{module}:Worker.train")._watch(sys.modules["megatron.core.optimizer.optimizer"])
+        hook(f"{module}:Worker.train")
         optimizer = models.adam(models.with_ddp(models.build(setup), setup), setup)
         worker = importlib.import_module(module).Worker()
         if reached:
