@@ -43,7 +43,8 @@ def _megatron(config: TransformerConfig, ddp: Mapping[str, object]) -> tuple[dic
     ]
     settings, lost = {}, []
     for field, value in values:
-        if value == field.default and not field.name.endswith("_parallel_size"):
+        # Without its EP size, verify would take all the ranks for that.
+        if value == field.default and field.name != "expert_model_parallel_size":
             continue
         if field.name == "activation_func":
             value = getattr(value, "__name__", value)

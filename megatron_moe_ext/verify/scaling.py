@@ -47,8 +47,8 @@ class _Settings(dict[str, Any]):
         self.changes.setdefault(self.reason, []).append(change)
 
     def drop(self, pattern: str) -> None:
-        for key in [key for key, value in self.items() if re.search(pattern, key)]:
-            if self.pop(key):
+        for key in [key for key in self if re.search(pattern, key)]:
+            if (value := self.pop(key)) and value not in ("none", "no_shard"):
                 self.note(key)
 
     def change(self, key: str, value: object) -> None:

@@ -70,6 +70,7 @@ def test_a_sharded_checkpoint(tmp_path):
     assert result["replay"]["max_logprob_gap"] < 1e-4
 
 
+@pytest.mark.slow
 def test_the_three_modes():
     settings = dict(steps=3, lr=1e-4, parallel={"pp": 2}, micro_batch_size=6)
     r3, r2, off = jobs.run(*(jobs.train_job(mode=m, **settings) for m in ("r3", "r2", "off")))
@@ -157,6 +158,7 @@ def test_a_planted_cause_is_named(cause, fault, older_routes, tmp_path):
         assert [found["cause"] for found in result["verdict"]["findings"]] == ["routes"]
 
 
+@pytest.mark.slow
 def test_compare_finds_a_fault_in_one_layer_across_layouts(tmp_path):
     def spoil(weights):
         weights["model.layers.2.mlp.experts.5.down_proj.weight"] *= 1.05

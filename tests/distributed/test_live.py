@@ -132,6 +132,7 @@ def error_of(function, *args):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_each_fault_gives_every_rank_the_same_error(url):
     closed = socket.create_server(("127.0.0.1", 0))
     down = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -181,6 +182,7 @@ def test_each_fault_gives_every_rank_the_same_error(url):
         assert part in message
 
 
+@pytest.mark.slow
 def test_a_server_of_another_model_keeps_its_weights(tmp_path):
     def draw_anew(weights):
         torch.manual_seed(0)
@@ -228,6 +230,7 @@ def test_a_coarsely_quantized_engine_takes_updates(monkeypatch):
         assert "/collective_rpc" in {call["path"] for call in ask(url, "/requests")}
 
 
+@pytest.mark.slow
 def test_a_temperature_and_a_step_that_moves_nothing(url):
     def run():
         warnings.simplefilter("error", ext.MoeExtWarning)

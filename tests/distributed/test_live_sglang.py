@@ -85,6 +85,7 @@ def url(monkeypatch):
         yield address
 
 
+@pytest.mark.slow
 def test_the_loop_follows_the_weights_and_names_each_fault(url):
     expected = {
         "elsewhere": "HTTP 404",

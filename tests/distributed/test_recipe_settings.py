@@ -149,6 +149,7 @@ def test_a_router_that_hands_over_ids():
     ranks.run(2, rank)
 
 
+@pytest.mark.slow
 def test_hybrideps_buffer_fits_whichever_model_runs_first():
     def rank():
         setup = Setup(ep=4, run=HYBRIDEP)

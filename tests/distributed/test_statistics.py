@@ -181,7 +181,7 @@ def test_a_folder_that_another_job_has_taken_stops_every_rank(tmp_path):
         training.forward_backward(model, batches)
         if torch.distributed.get_rank() == 0:
             sizes = dict(layers=[0], num_model_layers=1, num_experts=2, topk=1, ep_size=1)
-            StatisticsWriter(tmp_path, **sizes).write(0, [[[1, 2]]])
+            StatisticsWriter(tmp_path, **sizes).write(0, np.array([[[1, 2]]]))
         with pytest.raises(ext.MoeExtError, match="Another job"):
             training.forward_backward(model, batches)
 

@@ -159,7 +159,8 @@ def test_what_a_kept_slot_holds_is_not_sent_again_for_another_plan():
 def replay_as_a_graph(model):
     """Megatron then calls another method in place of `forward`."""
     for layer in model.decoder.layers:
-        layer._should_call_te_cudagraph, layer.cuda_graphs = lambda *_, **__: True, ["captured"]
+        layer._should_call_te_cudagraph = lambda *_, **__: True
+        layer.cuda_graphs = layer.te_cuda_graphs = ["captured"]
         layer._te_cuda_graph_replay = layer.forward
 
 

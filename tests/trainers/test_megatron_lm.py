@@ -11,7 +11,6 @@ import pytest
 if "MEGATRON_LM" not in os.environ:
     pytest.skip("MEGATRON_LM is not set: run scripts/test_trainers.sh", allow_module_level=True)
 
-import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -61,7 +60,7 @@ def pretrain(folder, *flags, plugin):
 
 
 def statistics_of(folder):
-    return [ext.read_statistics(folder / "statistics" / run) for run in ("earlier-1", ".")]
+    return ext.read_statistics(folder / "statistics")
 
 
 def tensorboard_of(folder):
@@ -117,10 +116,9 @@ def test_losses_equal_those_of_a_stock_job_that_never_stopped(job, tmp_path):
 
 
 def test_statistics_go_on_from_the_resumed_iteration_and_leave_evaluation_out(job):
-    before, after = statistics_of(job)
-    assert (before.steps, after.steps) == ((1, 2, 3), (4, 5, 6))
-    for part in (before, after):
-        assert part.counts.sum(axis=2).tolist() == [[BATCH * WIDTH * TOPK] * LAYERS] * 3
+    found = statistics_of(job)
+    assert found.steps == (1, 2, 3, 4, 5, 6)
+    assert found.counts.sum(axis=2).tolist() == [[BATCH * WIDTH * TOPK] * LAYERS] * 6
 
 
 def test_each_launch_writes_a_placement(job):
@@ -135,8 +133,7 @@ def test_the_metrics_reach_its_writers(job, read):
     assert sorted(logged["lm loss"]) == [1, 2, 3, 4, 5, 6]
     assert not [name for name in logged if name.startswith(("moe/agreement", "moe/fallback"))]
     assert logged["moe/replayed_fraction"] == dict.fromkeys(range(1, 7), 0)
-    counts = np.concatenate([part.counts for part in statistics_of(job)])
-    by_rank = counts.reshape(6, LAYERS, 2, 4).sum(axis=3)
+    by_rank = statistics_of(job).counts.reshape(6, LAYERS, 2, 4).sum(axis=3)
     wanted = dict(enumerate((by_rank.max(axis=2) / by_rank.mean(axis=2)).mean(axis=1), 1))
     assert logged["moe/rank_imbalance_unbalanced"] == pytest.approx(wanted)
     sent = logged["moe/balancing_bytes_sent"]  # or equal losses would say nothing of balancing

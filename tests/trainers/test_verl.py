@@ -264,6 +264,7 @@ def test_top_p_is_a_finding_and_later_mini_batches_are_not_judged_in_bypass_mode
 
     def rank():
         actor, data = start(Setup(), tmp_path, "R3", "rollout.top_p=0.9"), trainer.batch(samples)
+        trainer.score(actor.compute_log_prob, data)
         data["old_log_probs"] = data["rollout_log_probs"]
         tensordict_utils.assign_non_tensor(data, mini_batch_size=len(samples) // 2)
         return trainer.update(actor, data)
