@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.steps import Figures, median, recomputed_pair, skewed_pair
 
-TURNS = {80: 10, 320: 16, 1250: 24, 5000: 24, 20000: 24}  # by Mbit/s
+TURNS = {80: 6, 320: 12, 1250: 24, 5000: 24, 20000: 24}  # by Mbit/s
 PLOT = Path(__file__).parents[1] / "docs" / "links.png"
 _SHAPED = (
     'ip link set lo up && tc qdisc add dev lo root tbf rate "$1"mbit burst "$2"kb latency 2s && '
@@ -35,7 +35,7 @@ def _measure(rate: int) -> tuple[np.ndarray, float]:
 
 
 def dispatch() -> Figures:
-    links = {"the free loopback": recomputed_pair(60), "320 Mbit/s": _shaped(320, "recomputed", 8)}
+    links = {"the free loopback": recomputed_pair(60), "320 Mbit/s": _shaped(320, "recomputed", 12)}
     return [
         (
             f"Replayed over stock on {link}",

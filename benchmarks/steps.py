@@ -15,6 +15,7 @@ import megatron_moe_ext as ext
 from tests.support.models import Setup
 
 Figures = list[tuple[str, str]]
+ranks.STRICT = False
 
 
 def _shape(layers: int, hidden: int, width: int, experts: int, topk: int) -> dict[str, Any]:
@@ -103,7 +104,7 @@ def replay() -> Figures:
     else:
         setup, size = Setup(model=_shape(4, 256, 128, 32, 8)), (2, 256)
     [(stock, replayed)] = ranks.run(
-        1, _replay_seconds, setup, size, 200, gpu=ranks.GPUS > 0, timeout=1200
+        1, _replay_seconds, setup, size, 120, gpu=ranks.GPUS > 0, timeout=1200
     )
     device = "GPU" if ranks.GPUS else "CPU"
     return [

@@ -27,6 +27,7 @@ from tests.support import deep_ep, transport
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 GPUS = torch.cuda.device_count()
 HAS_TE = any(importlib.metadata.distributions(name="transformer-engine"))
+STRICT = True  # holds CPU ranks to NCCL's rules, at the cost of several copies of each transfer
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
 
 if multiprocessing.current_process().name == "MainProcess":
@@ -72,7 +73,7 @@ def _rank(rank, world, folder, gpu, timeout, function, args):
             if world > GPUS:  # NCCL lets ranks share a GPU if it takes them for separate hosts
                 os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
             torch.cuda.set_device(rank % GPUS)
-        else:
+        elif STRICT:
             transport.enforce()
         dist.init_process_group(
             "nccl" if gpu else "gloo",
