@@ -16,7 +16,7 @@ from megatron_moe_ext.diagnosis.finding import Finding
 _GAPS: Finding[int] = Finding(
     cause="missing",
     evidence="",
-    remedy="Zeros mean that the engine did not capture these routes: check its version, CUDA "
+    remedy="Zeros or -1 mean that the engine did not capture these routes: check its version, CUDA "
     "graphs, prefix cache and MoE kernel with `moe-ext check`. Declare what is absent on purpose: "
     "None for a failed sample, start= for an offset, with_live for tokens, moe.live for a forward.",
 )

@@ -285,5 +285,5 @@ def _with_profile(found: Finding[int], counts: Counts) -> Finding[int]:
     quarters = shares(counts.samples[found.samples].sum(axis=0)[:, :QUARTERS])
     known = [", ".join(f"{q:.0%}" for q in row if q >= 0) for row in quarters]
     profile = " and then ".join(filter(None, known))
-    evidence = found.evidence + f" By quarter, these samples agree in {profile}." * bool(profile)
-    return replace(found, evidence=evidence)
+    where = f" By quarter, from the prompts to the generations, these samples agree in {profile}."
+    return replace(found, evidence=found.evidence + where * bool(profile))

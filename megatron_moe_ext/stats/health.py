@@ -61,7 +61,8 @@ def replay_health(statistics: Statistics) -> Health:
     # The gravest comes first, and is the verdict.
     doubts: list[tuple[Verdict, str]] = []
     if alarm_steps:
-        causes = ", ".join(sorted({found.cause for _, found in step_findings(statistics)}))
+        gravest = sorted((not found.stops, found.cause) for _, found in step_findings(statistics))
+        causes = ", ".join(dict.fromkeys(cause for _, cause in gravest))
         doubts.append(("alarms", f"Not healthy: {causes} in {_some(alarm_steps, steps)}."))
     if lacking := lacking_text(statistics):
         doubts.append(("gaps", lacking))
