@@ -115,6 +115,7 @@ def record_then_replay(setup, own_routes):
 
 
 @layouts.parametrize(FAMILIES)
+@pytest.mark.slow
 def test_replay_balancing_and_record_equal_one_rank(setup):
     wanted, [own_routes] = oracle.reference(setup), ranks.run(1, oracle.own_routes, setup)
 

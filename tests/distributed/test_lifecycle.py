@@ -39,6 +39,7 @@ def assert_identical(found, wanted):
         "overlap-schedule": Setup(pp=2, vpp=2, tp=2, ep=2, overlap=True),
     }
 )
+@pytest.mark.slow
 def test_record_then_replay_is_bit_identical(setup):
     def rank():
         model, moe, batches = start(setup)
@@ -101,6 +102,7 @@ def test_idle_and_removed_are_bit_identical_to_stock():
 
 @pytest.mark.parametrize("recompute", [layouts.FULL, layouts.SELECTIVE], ids=["full", "selective"])
 @pytest.mark.parametrize("spares", [0, 1])
+@pytest.mark.slow
 def test_forwards_that_feed_one_backward(recompute, spares):
     setup = Setup(ep=2, run=recompute)
 

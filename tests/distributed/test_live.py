@@ -81,6 +81,7 @@ def live_job(url, **changes):
     return dataclasses.replace(job, engine=EngineSettings(url=url), **small | changes)
 
 
+@pytest.mark.slow
 def test_the_shipped_config_follows_the_weights_and_resumes(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     placement = {"num_ranks": 2, "num_slots": 18, "interval": 3, "path": "placement.json"}
